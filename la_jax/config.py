@@ -1,0 +1,136 @@
+"""Frozen settings: a checkpoint's sizes, and the options of one question.
+
+All are hashable, so they serve as static arguments of `jax.jit`.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Literal, get_args
+
+from la_jax.errors import OptionError
+
+DEFAULT_MODEL = "mudler/locate-anything.cpp-gguf:q8_0"
+
+Precision = Literal["tuned", "exact"]
+Mode = Literal["hybrid", "slow", "fast", "verified"]
+Template = Literal["jinja", "worker"]
+
+# Who does the matmuls and the attention: plain JAX in float32, our C++ kernels, plain JAX in
+# bfloat16, or that with cuDNN's fused attention.
+Backend = Literal["reference", "native", "bfloat16", "cudnn"]
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    """MoonViT, and how pictures are cut up for it."""
+
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    patch_size: int
+    merge_size: int
+    table_size: tuple[int, int]  # rows and columns of the learned position table
+    max_patches: int
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    rope_base: float = 10_000.0
+    norm_eps: float = 1e-5
+    backend: Backend = "reference"
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+
+@dataclass(frozen=True)
+class LanguageConfig:
+    """Qwen2."""
+
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    max_positions: int
+    rope_base: float
+    norm_eps: float
+    qkv_bias: bool = True
+    backend: Backend = "reference"
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    """The tokens that decoding gives a meaning to."""
+
+    image: int  # <IMG_CONTEXT>
+    end: int  # <|im_end|>
+    box_start: int
+    box_end: int
+    ref_start: int
+    ref_end: int
+    coord_start: int  # <0>
+    coord_end: int  # <1000>, inclusive
+    none: int
+    null: int
+    text_mask: int
+
+
+@dataclass(frozen=True)
+class Config:
+    """Everything about a checkpoint but its weights and its vocabulary."""
+
+    vision: VisionConfig
+    language: LanguageConfig
+    tokens: TokenIds
+    block_size: int = 6
+
+    def with_backend(self, language: Backend, vision: Backend | None = None) -> "Config":
+        return replace(
+            self,
+            language=replace(self.language, backend=language),
+            vision=replace(self.vision, backend=vision or language),
+        )
+
+
+@dataclass(frozen=True)
+class Options:
+    """How one question is put and decoded. A temperature of 0 is greedy; a top-k of 0 is off."""
+
+    mode: Mode = "hybrid"
+    guard: bool = True
+    template: Template = "jinja"
+    max_new_tokens: int = 2048
+    repetition_penalty: float = 1.0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("mode", self.mode, get_args(Mode))
+        check_choice("template", self.template, get_args(Template))
+        check_count("max_new_tokens", self.max_new_tokens)
+        check_count("top_k", self.top_k, least=0)
+        check_count("seed", self.seed, least=0)
+        for name, holds, wanted in (
+            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0 (1 is off)"),
+            ("temperature", 0 <= self.temperature < math.inf, "of 0 or more (0 is greedy)"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1 (1 is off)"),
+        ):
+            if not holds:
+                raise OptionError(f"{name} is {getattr(self, name)!r}: use a number {wanted}.")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise OptionError(f"{name} is {value!r}: use one of {', '.join(choices)}.")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    most = 2**31 - 1  # counts are int32 on the device
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise OptionError(f"{name} is {value!r}: use a whole number from {least} to {most}.")

@@ -1,0 +1,29 @@
+"""The errors that users may see. Each message is one line with the cause and the remedy."""
+
+
+class LaJaxError(Exception):
+    """Bad input or a missing resource, as opposed to a bug."""
+
+
+class CheckpointError(LaJaxError):
+    """A model that cannot be found, fetched or read."""
+
+
+class PictureError(LaJaxError):
+    """A picture that cannot be read, or is past a limit."""
+
+
+class PromptError(LaJaxError):
+    """A query that is empty, or does not fit the context."""
+
+
+class OptionError(LaJaxError, ValueError):
+    """A setting outside its range."""
+
+
+class DatasetError(LaJaxError):
+    """Annotations or predictions that cannot be used."""
+
+
+class OutputError(LaJaxError):
+    """A place that cannot be written to."""

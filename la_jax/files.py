@@ -1,0 +1,64 @@
+"""Writing files so that a failure loses nothing."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from la_jax.errors import OutputError
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, not after minutes of work, if the file `path` cannot be written."""
+    try:
+        if path.is_dir():
+            raise OutputError(f"{path} is a folder: give the name of a file.")
+        if not _is_stream(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Give a scratch path, for a file or a folder, that becomes `path` if the block succeeds."""
+    scratch = None
+    try:
+        if _is_stream(path):
+            yield path
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))
+        draft = scratch / target.name
+        yield draft
+        for file in draft.rglob("*") if draft.is_dir() else [draft]:
+            if file.is_file():
+                with file.open("rb+") as handle:
+                    os.fsync(handle.fileno())
+        draft.replace(target)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise cannot_write(path, error) from error
+    finally:
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def cannot_write(path: Path, error: OSError) -> OutputError:
+    cause = error.strerror or error
+    return OutputError(f"Cannot write {path} ({cause}): choose a writable place with free space.")
+
+
+def _is_stream(path: Path) -> bool:
+    """Devices and pipes, such as /dev/stdout, must be written in place and never replaced."""
+    return path.is_char_device() or path.is_fifo()

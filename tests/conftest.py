@@ -1,0 +1,25 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Tests neither read nor fill the user's compilation cache, but share one among themselves.
+os.environ.setdefault("LA_JAX_CACHE", f"{tempfile.gettempdir()}/la_jax-tests-{os.getuid()}")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def exact_locator():
+    from la_jax import Locator
+
+    return Locator.load("demo", precision="exact")
+
+
+@pytest.fixture(scope="session")
+def tuned_locator():
+    from la_jax import Locator
+
+    return Locator.load("demo")

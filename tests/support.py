@@ -1,0 +1,37 @@
+"""Where the test data lives, and how arrays are compared."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT / "tests" / "data"
+DEMO = ROOT / "la_jax" / "demo"
+SCENES = DEMO / "scenes"
+
+
+def reference(relative):
+    """A file too large, or not ours, to keep in the repository. Skips the test without it."""
+    folder = os.environ.get("LA_JAX_REFERENCE")
+    if not folder or not (Path(folder) / relative).exists():
+        pytest.skip(f"set LA_JAX_REFERENCE to a folder that holds {relative}")
+    return Path(folder) / relative
+
+
+def small_gguf(name):
+    path = DATA / "small" / "gguf" / name
+    return path if path.exists() else reference(f"small/gguf/{name}")
+
+
+def read_jsonl(path):
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
