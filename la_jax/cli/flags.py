@@ -1,0 +1,134 @@
+"""The flags that mean the same in every command."""
+
+import argparse
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, get_args
+
+from la_jax import __version__
+from la_jax.config import DEFAULT_MODEL, Mode, Options, Precision, Template
+
+if TYPE_CHECKING:
+    from la_jax.locator import Locator
+
+log = logging.getLogger(__name__)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {' '.join(message.split())}. See {self.prog} --help.\n")
+
+
+def new_parser(command: str, description: str) -> argparse.ArgumentParser:
+    """A parser for `la-jax COMMAND` that knows --version and reports misuse in one line."""
+    parser = _Parser(
+        prog=f"la-jax {command}".strip(),
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # an abbreviation that works today would break with the next flag
+    )
+    parser.add_argument("--version", action="version", version=f"la-jax {__version__}")
+    return parser
+
+
+def count(least: int = 1) -> Callable[[str], int]:
+    """An argparse type for whole numbers from `least` up."""
+
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 10 and int(text) >= least):
+            raise argparse.ArgumentTypeError(f"use a whole number from {least} up, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    precisions = get_args(Precision)
+    add(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a Hugging Face folder, a GGUF file, a Hub id (owner/name[:quantization or file]), "
+        "or demo (default: %(default)s)",
+    )
+    add("--mmproj", metavar="FILE", help="the vision half of a llama.cpp pair of files")
+    add("--revision", help="the branch, tag or commit of a Hub model")
+    add(
+        "--precision",
+        choices=precisions,
+        default="tuned",
+        help="tuned is fast, exact is float32 throughout (default: %(default)s)",
+    )
+    add("--vision-precision", choices=precisions, help="the same for the vision tower alone")
+    add("--device", default="auto", help="auto, cpu or gpu (default: %(default)s)")
+    add("--threads", type=count(0), default=0, metavar="N", help="CPU threads (default: 0, all)")
+    add(
+        "--max-patches",
+        type=count(),
+        metavar="N",
+        help="shrink pictures to about N patches of 14x14 pixels (default: the model's limit)",
+    )
+
+
+def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
+    """One flag for each field of `Options`, left None unless given, and --batch-size."""
+    group = parser.add_argument_group("decoding")
+
+    def add(flag: str, meaning: str, **details: Any) -> None:
+        default = getattr(Options, flag.removeprefix("--").replace("-", "_"))
+        group.add_argument(flag, help=f"{meaning} (default: {default})", **details)
+
+    add(
+        "--mode",
+        "slow takes a token a step and fast a box; hybrid falls back to tokens when in doubt; "
+        "verified gives slow's answer in fewer steps",
+        choices=get_args(Mode),
+    )
+    group.add_argument(
+        "--no-guard",
+        dest="guard",
+        action="store_false",
+        default=None,
+        help="decode exactly as the official code does, invented boxes included",
+    )
+    add("--template", "the chat template", choices=get_args(Template))
+    add("--max-new-tokens", "the longest answer", type=int, metavar="N")
+    add("--temperature", "0 is greedy", type=float, metavar="T")
+    add("--top-p", "sample from this much probability", type=float, metavar="P")
+    add("--top-k", "sample from this many tokens; 0 is off", type=int, metavar="K")
+    add("--repetition-penalty", "1 is off", type=float, metavar="R")
+    add("--seed", "for sampling", type=int, metavar="N")
+    group.add_argument(
+        "--batch-size",
+        type=count(),
+        metavar="N",
+        help="questions decoded together (default: chosen for the device)",
+    )
+
+
+def decoding_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The decoding flags that were given, checked, as keywords for `Locator.ask`."""
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+    given = {name: value for name, value in values.items() if value is not None}
+    Options(**given)
+    return given
+
+
+def load_locator(args: argparse.Namespace) -> "Locator":
+    from la_jax.runtime.settings import limit_threads
+
+    limit_threads(args.threads)  # before the next import starts JAX
+    from la_jax.locator import Locator
+
+    locator = Locator.load(
+        args.model,
+        args.mmproj,
+        args.precision,
+        vision_precision=args.vision_precision,
+        device=args.device,
+        revision=args.revision,
+        max_patches=args.max_patches,
+    )
+    log.info("Back end: %s", locator.backend)
+    return locator

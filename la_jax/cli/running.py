@@ -1,0 +1,87 @@
+"""How every command talks and ends: results on stdout, all else on stderr, no tracebacks."""
+
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from la_jax.errors import LaJaxError
+
+log = logging.getLogger("la_jax")
+
+# What a shell reports for a process ended by SIGINT and by SIGPIPE.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+Item = TypeVar("Item")
+
+
+def run(command: Callable[[], int | None]) -> int:
+    """Call `command` and give its exit status, with any failure but a bug told in one line."""
+    with _messages_on_stderr():
+        try:
+            status = command() or 0
+            sys.stdout.flush()
+            return status
+        except LaJaxError as error:
+            log.error("%s", error)
+        except KeyboardInterrupt:
+            log.info("Interrupted.")
+            return INTERRUPTED
+        except BrokenPipeError:
+            return PIPE_CLOSED
+        except MemoryError:
+            log.error("Out of memory: lower --max-patches or --batch-size, or use a smaller model.")
+        except OSError as error:
+            log.error("%s: check the path, its permissions and the free space.", error)
+        finally:
+            _drop_unwritable_output()
+        return 1
+
+
+def progress(iterable: Iterable[Item], total: int | None, unit: str) -> Iterator[Item]:
+    """`iterable`, with a bar on stderr if it has several items. A log file gets few updates."""
+    pause = 0.1 if sys.stderr.isatty() else 30
+    hidden = total is not None and total < 2
+    with tqdm(total=total, unit=unit, disable=hidden, mininterval=pause, maxinterval=60) as bar:
+        for item in iterable:
+            yield item
+            bar.update()
+
+
+class _Messages(logging.Handler):
+    """One line a message, written above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        with contextlib.suppress(OSError):  # with stderr gone there is nobody left to tell
+            tqdm.write(prefix + " ".join(record.getMessage().splitlines()), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _messages_on_stderr() -> Iterator[None]:
+    handler, level = _Messages(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            # Pillow remarks on odd metadata and large pictures, and then reads them well.
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes stdout once more as it exits, and would report the same failure again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())

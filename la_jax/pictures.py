@@ -1,0 +1,191 @@
+"""Finding and reading pictures, however they were saved: always upright 8-bit RGB."""
+
+import functools
+import os
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from la_jax import demo
+from la_jax.errors import PictureError
+
+__all__ = ["MAX_PIXELS", "Picture", "find_pictures", "read_picture"]
+
+Picture = str | os.PathLike[str] | Image.Image | np.ndarray
+
+MAX_PIXELS = 175_000_000  # just under the size that Pillow takes for a decompression bomb
+
+# What counts as a picture inside a folder. A file named outright is judged by its content.
+SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
+    | {".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
+
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow's decoders report a damaged file with any of these.
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)
+
+
+def read_picture(picture: Picture) -> Image.Image:
+    """A path, a Pillow image or an array as a new, upright RGB image. Transparency turns white."""
+    if isinstance(picture, str | os.PathLike):
+        return _read_file(demo.resolve(picture, demo.SAMPLE))
+    if isinstance(picture, Image.Image):
+        return _decode(picture, "The picture")
+    if hasattr(picture, "__array__"):
+        return _decode(_from_array(np.asarray(picture)), "The picture")
+    kind = type(picture).__name__
+    raise PictureError(f"A {kind} is not a picture: give a path, a Pillow image or an array.")
+
+
+def find_pictures(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """`paths`, with each folder replaced by the pictures in and below it, in order of name."""
+    found = []
+    for given in paths:
+        path = demo.resolve(given, demo.SAMPLE)
+        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+            found.append(path)
+        elif inside := _pictures_below(path):
+            found += inside
+        else:
+            raise PictureError(f"{path} holds no pictures: give a folder of JPEGs, PNGs or such.")
+    return found
+
+
+def _pictures_below(folder: Path) -> list[Path]:
+    # Hidden names include the "._photo.jpg" companions that macOS leaves in archives.
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in SUFFIXES
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not path.is_dir()
+    )
+
+
+def _read_file(path: Path) -> Image.Image:
+    try:
+        with Image.open(path, formats=_formats()) as image:
+            return _decode(image, str(path))
+    except Image.DecompressionBombError as error:
+        raise _too_large(str(path)) from error
+    except UnidentifiedImageError as error:
+        raise PictureError(f"{path} {_diagnose(path)}.") from error
+    except _DAMAGE as error:
+        if cause := getattr(error, "strerror", None):
+            raise PictureError(f"Cannot open {path} ({cause}): name a picture file.") from error
+        raise _damaged(str(path), error) from error
+
+
+@functools.cache
+def _formats() -> list[str]:
+    """Every format that Pillow knows but PostScript, which it would hand to Ghostscript to run."""
+    Image.init()
+    try:
+        import pillow_heif
+    except ImportError:
+        pass
+    else:
+        pillow_heif.register_heif_opener()
+    return [name for name in Image.ID if name != "EPS"]
+
+
+def _diagnose(path: Path) -> str:
+    head = None
+    if path.is_file():  # a pipe cannot be read a second time
+        with path.open("rb") as file:
+            head = file.read(64)
+    if head == b"":
+        return "is empty: copy or download it again"
+    if head and head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
+        return 'is a HEIC picture: install the heic extra (pip install "la-jax[heic]")'
+    if head and head.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not a picture: fetch it with git lfs pull"
+    if head and head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "is a web page, not a picture: download the picture itself"
+    return "is not a picture in a known format: save it as JPEG or PNG"
+
+
+def _decode(image: Image.Image, name: str) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise _too_large(name)
+    if not image.width or not image.height:
+        raise PictureError(f"{name} has no pixels: give one of at least 1x1.")
+    try:
+        image.load()
+        rgb = _to_rgb(image, name)
+    except _DAMAGE as error:
+        raise _damaged(name, error) from error
+    rgb.info = {}  # with its orientation left in, a second reading would turn it again
+    turn = _turn_to_upright(image)
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except _DAMAGE:
+        return None  # viewers, too, show a picture with damaged metadata as it is stored
+
+
+def _to_rgb(image: Image.Image, name: str) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them
+        values = np.asarray(image)
+        grey = _to_bytes(values, name, white=1 if image.mode == "F" else 65535)
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        image = Image.fromarray(grey)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    has_channels = array.ndim == 3 and array.shape[2] in (3, 4)
+    if not (array.ndim == 2 or has_channels) or not array.size or array.dtype.kind not in "buif":
+        raise PictureError(
+            f"An array of {array.dtype} with shape {array.shape} is not a picture: "
+            "give numbers laid out as (height, width) or (height, width, 3 or 4)."
+        )
+    if array.shape[0] * array.shape[1] > MAX_PIXELS:
+        raise _too_large("The array")
+    if array.dtype != np.uint8:
+        white = 1 if array.dtype.kind in "bf" else 65535 if array.dtype == np.uint16 else 255
+        array = _to_bytes(array, "The array", white)
+    return Image.fromarray(array)
+
+
+def _to_bytes(values: np.ndarray, name: str, white: int) -> np.ndarray:
+    scaled = np.rint(values.astype(np.float32) * (255 / white))
+    if not (scaled.min() >= 0 and scaled.max() <= 255):  # written so that NaN fails too
+        raise PictureError(
+            f"{name} holds {values.dtype} values from {values.min()} to {values.max()}: "
+            f"scale them to lie between 0 and {white}."
+        )
+    return scaled.astype(np.uint8)
+
+
+def _too_large(name: str) -> PictureError:
+    return PictureError(f"{name} has over {MAX_PIXELS // 10**6} million pixels: shrink or tile it.")
+
+
+def _damaged(name: str, error: Exception) -> PictureError:
+    cause = " ".join(str(error).split())
+    return PictureError(f"{name} is damaged ({cause}): copy or save it again.")

@@ -1,0 +1,169 @@
+"""The sentences that the model was trained on, and the conversation around them.
+
+Their grammar is the training data's, slips included. Users' words never become control tokens.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, get_args
+
+from la_jax.config import Template, check_choice
+from la_jax.errors import PromptError
+
+if TYPE_CHECKING:
+    from la_jax.tokenizer import Tokenizer
+
+__all__ = [
+    "TASKS",
+    "Prompt",
+    "Query",
+    "detect",
+    "find_text",
+    "ground",
+    "ground_one",
+    "gui",
+    "point",
+    "read_text",
+]
+
+SEPARATOR = "</c>"
+COORDINATE_SCALE = 1000  # the token <1000> is the picture's far edge
+
+# The only added tokens that count as markup in a raw prompt or an answer.
+GROUNDING = frozenset(
+    {SEPARATOR, "<ref>", "</ref>", "<box>", "</box>"}
+    | {f"<{value}>" for value in range(COORDINATE_SCALE + 1)}
+)
+
+MAX_CHARACTERS = 1_000_000  # far past any context, and refused without tokenizing
+
+_DETECT = "Locate all the instances that matches the following description: "
+
+
+@dataclass(frozen=True)
+class Query:
+    """A question: `pieces` of plain text with a separator token between each two."""
+
+    pieces: tuple[str, ...]
+    classes: tuple[str, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return SEPARATOR.join(self.pieces)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Prompt = str | Query
+
+
+def detect(classes: str | Iterable[str]) -> Query:
+    """Every instance of each class. A lone string is one class."""
+    given = [classes] if isinstance(classes, str) else classes
+    names = tuple(_checked(name, "A class name").strip() for name in given)
+    if not names:
+        raise PromptError("The list of classes is empty: name at least one.")
+    pieces = list(names)
+    pieces[0] = _DETECT + pieces[0]
+    pieces[-1] += "."
+    return Query(tuple(pieces), names)
+
+
+def ground(phrase: str) -> Query:
+    """Everything that fits a description."""
+    return _about("Locate all the instances that match the following description: ", phrase)
+
+
+def ground_one(phrase: str) -> Query:
+    """The one thing that fits a description."""
+    return _about("Locate a single instance that matches the following description: ", phrase)
+
+
+def find_text(phrase: str) -> Query:
+    """Where some words are written."""
+    return _about("Please locate the text referred as ", phrase)
+
+
+def read_text() -> Query:
+    """All the writing, each box labelled with its words."""
+    return Query(("Detect all the text in box format.",))
+
+
+def gui(phrase: str) -> Query:
+    """A region of a user interface."""
+    return _about("Locate the region that matches the following description: ", phrase)
+
+
+def point(phrase: str) -> Query:
+    """Points in place of boxes."""
+    return _about("Point to: ", phrase)
+
+
+TASKS: dict[str, Callable[..., Query]] = {
+    task.__name__: task for task in (detect, ground, ground_one, find_text, read_text, gui, point)
+}
+
+
+def check_prompt(prompt: Prompt) -> None:
+    _checked(prompt.text if isinstance(prompt, Query) else prompt, "The prompt")
+
+
+def classes_of(prompt: Prompt) -> tuple[str, ...]:
+    """The classes that a prompt asks for, also when the detect sentence was typed out."""
+    if isinstance(prompt, Query):
+        return prompt.classes
+    sentence = prompt.strip()
+    if not sentence.startswith(_DETECT):
+        return ()
+    names = sentence.removeprefix(_DETECT).removesuffix(".").split(SEPARATOR)
+    return tuple(name.strip() for name in names if name.strip())
+
+
+def picture_ids(
+    tokenizer: "Tokenizer", image_tokens: int, template: Template = "jinja"
+) -> list[int]:
+    """The conversation up to and including </img>: the part that no query changes."""
+    check_choice("template", template, get_args(Template))
+    system = "You are a helpful assistant." + ("\n" if template == "worker" else "")
+    opening = f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n<image 1><img>"
+    slots = [tokenizer.token_id("<IMG_CONTEXT>")] * image_tokens
+    return [*tokenizer.encode(opening), *slots, tokenizer.token_id("</img>")]
+
+
+def query_ids(tokenizer: "Tokenizer", prompt: Prompt) -> list[int]:
+    """The rest of the conversation, up to where the answer begins."""
+    check_prompt(prompt)
+    if isinstance(prompt, Query):
+        ids = tokenizer.encode(prompt.pieces[0], markup=())
+        for piece in prompt.pieces[1:]:
+            ids += [tokenizer.token_id(SEPARATOR), *tokenizer.encode(piece, markup=())]
+    else:
+        ids = tokenizer.encode(prompt, markup=GROUNDING)
+    return [*ids, *tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n")]
+
+
+def answer_ids(tokenizer: "Tokenizer", answer: str) -> list[int]:
+    """The tokens of an answer to train on, given without <|im_end|>. Its labels stay text."""
+    ids: list[int] = []
+    for place, piece in enumerate(re.split(r"(?<=<ref>)(.*?)(?=</ref>)", answer, flags=re.DOTALL)):
+        is_label = place % 2 == 1
+        ids += tokenizer.encode(piece, markup=() if is_label else GROUNDING)
+    return ids
+
+
+def _about(opening: str, phrase: str) -> Query:
+    return Query((f"{opening}{_checked(phrase, 'The query').strip()}.",))
+
+
+def _checked(words: object, name: str) -> str:
+    if not isinstance(words, str):
+        raise PromptError(f"{name} is of type {type(words).__name__}: give it as text.")
+    if not words.strip():
+        raise PromptError(f"{name} is empty: say what to look for.")
+    if len(words) > MAX_CHARACTERS:
+        raise PromptError(f"{name} has over {MAX_CHARACTERS:,} characters: shorten it.")
+    if re.search("[\ud800-\udfff]", words):  # how Python holds bytes that it could not decode
+        raise PromptError(f"{name} is not valid Unicode: give it as UTF-8.")
+    return words

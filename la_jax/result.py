@@ -1,0 +1,261 @@
+"""What the model found, and how that is read from the tokens of its answer."""
+
+import io
+import json
+import logging
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from la_jax.config import TokenIds
+from la_jax.errors import LaJaxError
+from la_jax.prompts import COORDINATE_SCALE, Prompt, classes_of
+
+if TYPE_CHECKING:
+    import supervision
+
+    from la_jax.tokenizer import Tokenizer
+
+__all__ = ["Result"]
+
+log = logging.getLogger(__name__)
+
+NO_CLASS = -1
+NOTEBOOK_SIDE = 1024  # pixels; a notebook stores every picture that it shows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The boxes and points of one answer, in pixels of the original, upright picture.
+
+    A confidence is the geometric mean of the probabilities of <box> and its coordinates.
+    A class id is an index into `classes`, or -1 for a label that is none of them.
+    """
+
+    xyxy: np.ndarray  # (boxes, 4)
+    labels: list[str]
+    confidence: np.ndarray
+    class_id: np.ndarray
+    box_starts: list[int]  # where each box's <box> stands in `token_ids`
+
+    points: np.ndarray  # (points, 2)
+    point_labels: list[str]
+    point_confidence: np.ndarray
+    point_class_id: np.ndarray
+    point_starts: list[int]
+
+    classes: tuple[str, ...]  # empty unless the question was a detect query
+    answer: str
+    token_ids: list[int]
+    steps: int  # passes of the language model
+    stop_reason: str  # "end", "length" or "repetition"
+    timings: dict[str, float]  # seconds
+    path: str | None
+    image: Image.Image
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The picture's width and height."""
+        return self.image.size
+
+    def draw(self) -> Image.Image:
+        """A copy of the picture with the boxes and points on it."""
+        return self._draw_on(self.image)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, in the shape of a line of the detect command's output."""
+        return {
+            "image": {"path": self.path, "width": self.size[0], "height": self.size[1]},
+            "detections": self._entries("box", self.xyxy, self.labels, self.confidence),
+            "points": self._entries("point", self.points, self.point_labels, self.point_confidence),
+            "answer": self.answer,
+            "stop_reason": self.stop_reason,
+            "timings": {stage: round(seconds, 4) for stage, seconds in self.timings.items()},
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    def to_supervision(self) -> "supervision.Detections":
+        """The boxes as `supervision.Detections`, with the labels in `data["class_name"]`."""
+        try:
+            import supervision
+        except ImportError as error:
+            remedy = 'install the supervision extra (pip install "la-jax[supervision]")'
+            raise LaJaxError(f"supervision is not installed: {remedy}.") from error
+        # Its annotators refuse a negative id, so other labels are numbered after the classes.
+        names = list(dict.fromkeys(label for label in self.labels if label not in self.classes))
+        return supervision.Detections(
+            xyxy=self.xyxy.astype(np.float32),
+            confidence=self.confidence.astype(np.float32),
+            class_id=_class_ids(self.labels, (*self.classes, *names)),
+            data={"class_name": np.array(self.labels, dtype=str)},
+        )
+
+    def __repr__(self) -> str:
+        counts = Counter(self.labels + self.point_labels)
+        commonest = [f"{count} {label[:30]!r}" for label, count in counts.most_common(3)]
+        listed = f" ({', '.join(commonest + ['...'] * (len(counts) > 3))})" if counts else ""
+        return (
+            f"<Result {self.size[0]}x{self.size[1]}: boxes={len(self.xyxy)} "
+            f"points={len(self.points)}{listed} stop_reason={self.stop_reason!r}>"
+        )
+
+    def _repr_png_(self) -> bytes:
+        small = self.image.copy()
+        small.thumbnail((NOTEBOOK_SIDE, NOTEBOOK_SIDE))
+        buffer = io.BytesIO()
+        self._draw_on(small).save(buffer, "PNG")
+        return buffer.getvalue()
+
+    def _draw_on(self, image: Image.Image) -> Image.Image:
+        from la_jax.draw import Mark, annotate
+
+        scale = np.divide(image.size, self.size)
+        boxes = map(Mark, self.xyxy * np.tile(scale, 2), self.labels, self.confidence)
+        points = map(Mark, self.points * scale, self.point_labels, self.point_confidence)
+        return annotate(image, [*boxes, *points], self.classes)
+
+    def _entries(
+        self, kind: str, places: np.ndarray, labels: list[str], scores: np.ndarray
+    ) -> list[dict[str, Any]]:
+        return [
+            # Three decimals lose nothing: a place is a whole number of thousandths of a side.
+            {"label": label, kind: place.round(3).tolist(), "score": round(float(score), 4)}
+            | ({"unasked": True} if self.classes and label not in self.classes else {})
+            for place, label, score in zip(places, labels, scores, strict=True)
+        ]
+
+
+def parse_answer(
+    token_ids: Sequence[int] | np.ndarray,
+    probabilities: Sequence[float] | np.ndarray,
+    *,
+    tokenizer: "Tokenizer",
+    tokens: TokenIds,
+    image: Image.Image,
+    path: str | os.PathLike[str] | None,
+    prompt: Prompt,
+    steps: int,
+    stop_reason: str,
+    timings: Mapping[str, float],
+) -> Result:
+    """Read the whole boxes and points of an answer, given each of its tokens' probability."""
+    ids = [int(token) for token in token_ids]
+    likelihoods = np.nan_to_num(np.asarray(probabilities, np.float64)).clip(0, 1)
+    found = []
+    for start, label, bins in _scan(ids, tokens, tokenizer):
+        corners = np.reshape(bins, (-1, 2)) / COORDINATE_SCALE * image.size
+        own = likelihoods[start : start + 1 + len(bins)]
+        # Sorted, because the model now and then names a box's corners the other way round.
+        place = np.sort(corners, axis=0).ravel()
+        found.append(_Found(place, label, own.prod() ** (1 / len(own)), start))
+    if stop_reason == "length":
+        log.warning(
+            "The answer%s was cut short at %d tokens; its whole boxes are kept. "
+            "Raise --max-new-tokens (max_new_tokens in Python) to get the rest.",
+            "" if path is None else f" for {path}",
+            len(ids),
+        )
+    return Result(
+        **_columns(found, classes_of(prompt)),
+        answer=tokenizer.decode(ids),
+        token_ids=ids,
+        steps=int(steps),
+        stop_reason=stop_reason,
+        timings={stage: float(seconds) for stage, seconds in timings.items()},
+        path=None if path is None else os.fspath(path),
+        image=image,
+    )
+
+
+def merge_results(results: Sequence[Result], classes: Sequence[str]) -> Result:
+    """Join several answers about one picture, as if `classes` had been asked for at once."""
+    found = []
+    offsets = accumulate((len(result.token_ids) for result in results), initial=0)
+    for part, offset in zip(results, offsets, strict=False):
+        boxes = map(_Found, part.xyxy, part.labels, part.confidence, part.box_starts)
+        points = map(
+            _Found, part.points, part.point_labels, part.point_confidence, part.point_starts
+        )
+        found += [item._replace(start=item.start + offset) for item in (*boxes, *points)]
+    reasons = {result.stop_reason for result in results}
+    stages = dict.fromkeys(stage for result in results for stage in result.timings)
+    return Result(
+        **_columns(found, tuple(name.strip() for name in classes)),
+        answer="".join(result.answer for result in results),
+        token_ids=[token for result in results for token in result.token_ids],
+        steps=sum(result.steps for result in results),
+        stop_reason=next((why for why in ("length", "repetition") if why in reasons), "end"),
+        timings={stage: sum(part.timings.get(stage, 0) for part in results) for stage in stages},
+        path=results[0].path,
+        image=results[0].image,
+    )
+
+
+def label_key(label: str) -> str:
+    """What is left of a label without its case and its spacing, underscores included."""
+    return "".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
+
+
+class _Found(NamedTuple):
+    place: np.ndarray  # four numbers for a box, two for a point
+    label: str
+    confidence: float
+    start: int
+
+
+def _scan(
+    ids: list[int], tokens: TokenIds, tokenizer: "Tokenizer"
+) -> Iterator[tuple[int, str, list[int]]]:
+    """Where each whole box or point starts, its label, and its coordinates from 0 to 1000."""
+    structure = {tokens.ref_start, tokens.ref_end, tokens.box_start, tokens.box_end, tokens.end}
+    marks = [place for place, token in enumerate(ids) if token in structure]
+    label = ""
+    for start, stop in pairwise(marks):
+        inside = ids[start + 1 : stop]
+        if ids[start] == tokens.ref_start:
+            label = tokenizer.decode([token for token in inside if token != tokens.null]).strip()
+        elif (
+            (ids[start], ids[stop]) == (tokens.box_start, tokens.box_end)
+            and len(inside) in (2, 4)
+            and all(tokens.coord_start <= token <= tokens.coord_end for token in inside)
+        ):
+            yield start, label, [token - tokens.coord_start for token in inside]
+
+
+def _columns(found: list[_Found], classes: tuple[str, ...]) -> dict[str, Any]:
+    """The fields of a `Result` that describe its boxes and points, labels spelled as asked."""
+    spelling = {label_key(name): name for name in reversed(classes)}
+
+    def as_asked(label: str) -> str:
+        return label if label in classes else spelling.get(label_key(label), label)
+
+    boxes = [item for item in found if len(item.place) == 4]
+    points = [item for item in found if len(item.place) == 2]
+    labels = [as_asked(box.label) for box in boxes]
+    point_labels = [as_asked(point.label) for point in points]
+    return {
+        "xyxy": np.array([box.place for box in boxes], float).reshape(-1, 4),
+        "labels": labels,
+        "confidence": np.array([box.confidence for box in boxes], float),
+        "class_id": _class_ids(labels, classes),
+        "box_starts": [box.start for box in boxes],
+        "points": np.array([point.place for point in points], float).reshape(-1, 2),
+        "point_labels": point_labels,
+        "point_confidence": np.array([point.confidence for point in points], float),
+        "point_class_id": _class_ids(point_labels, classes),
+        "point_starts": [point.start for point in points],
+        "classes": classes,
+    }
+
+
+def _class_ids(labels: list[str], classes: tuple[str, ...]) -> np.ndarray:
+    return np.array([classes.index(name) if name in classes else NO_CLASS for name in labels], int)
