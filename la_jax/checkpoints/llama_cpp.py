@@ -131,9 +131,9 @@ def _restore_rotary_order(qkv: Tensor, heads: int) -> Tensor:
     turned, values = np.split(rows, [len(rows) // 3 * 2])
     turned = rearrange(
         turned,
-        "(head axis frequency component) byte -> (head frequency axis component) byte",
+        "(head direction frequency component) byte -> (head frequency direction component) byte",
         head=2 * heads,
-        axis=2,
+        direction=2,
         component=2,
     )
     return Tensor(qkv.format, qkv.shape, np.concatenate([turned, values]).ravel())
