@@ -1,0 +1,114 @@
+"""A labelled set in memory, whichever layout its file had.
+
+Boxes are (x1, y1, x2, y2) in pixels of the annotated frame.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from la_jax.config import check_count
+from la_jax.evaluation.masks import Mask
+
+Box = tuple[float, float, float, float]
+Id = int | str
+Layout = Literal["coco", "lvis", "mdetr", "odvg", "paper"]
+
+# What a sample asks for. Boxes: of classes, of a caption's phrases, of written words, or of one
+# referring expression. Points: on classes, on one expression, or on one element of a screen.
+Task = Literal["detect", "phrases", "text", "refer", "point", "point_refer", "gui"]
+BOX_TASKS = ("detect", "phrases", "text", "refer")
+POINT_TASKS = ("point", "point_refer")
+CLASS_TASKS = ("detect", "point")  # the others' labels are free text
+EXPRESSION_TASKS = ("refer", "point_refer", "gui")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """One annotated object."""
+
+    box: Box
+    crowd: bool = False  # a region of many objects, which excuses the predictions inside it
+    area: float | None = None  # as annotated: in COCO it is the mask's, not the box's
+    mask: Mask | None = None
+    id: Id | None = None
+
+    def contains(self, x: float, y: float) -> bool:
+        if self.mask:
+            return self.mask.contains(x, y)
+        x1, y1, x2, y2 = self.box
+        return x1 <= x <= x2 and y1 <= y <= y2
+
+    @property
+    def point(self) -> tuple[float, float]:
+        """A point that lies on the object."""
+        x1, y1, x2, y2 = self.box
+        return self.mask.inner_point() if self.mask else ((x1 + x2) / 2, (y1 + y2) / 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One picture, what to ask about it, and the right answer. Samples may share a picture."""
+
+    id: Id
+    file_name: str  # with forward slashes
+    task: Task
+    labels: tuple[str, ...]  # what to ask for: the classes present, the phrases, the expression
+    truth: Mapping[str, tuple[Target, ...]]
+    size: tuple[int, int] | None = None  # annotated (width, height)
+    url_name: str = ""  # a second guess at the file, from `coco_url`
+    task_name: str = ""  # the paper's names, which choose its prompt and its scoring rules
+    dataset_name: str = ""
+    absent: frozenset[str] = frozenset()  # LVIS: classes checked and not there
+    incomplete: frozenset[str] = frozenset()  # LVIS: classes with objects left unannotated
+
+    @property
+    def group(self) -> str:
+        return "_".join(filter(None, (self.task_name, self.dataset_name)))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    samples: tuple[Sample, ...]
+    layout: Layout
+    classes: tuple[str, ...] = ()  # all that can be asked for; none if the labels are free text
+    categories: Mapping[Id, str] = field(default_factory=dict)  # in the file's order, dummies too
+    path: Path | None = None
+    images: Path = Path()
+    notes: tuple[str, ...] = ()  # what was assumed while reading
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __repr__(self) -> str:
+        return f"<Dataset: {len(self)} {self.layout} samples, {len(self.classes)} classes>"
+
+    @cached_property
+    def pictures(self) -> dict[str, list[int]]:
+        """Each picture's file name, with the positions of its samples."""
+        positions: dict[str, list[int]] = {}
+        for position, sample in enumerate(self.samples):
+            positions.setdefault(sample.file_name, []).append(position)
+        return positions
+
+    def first(self, pictures: int | None) -> "Dataset":
+        """The samples of the first few pictures."""
+        if pictures is None:
+            return self
+        check_count("limit", pictures)
+        kept = set(list(self.pictures)[:pictures])
+        return replace(self, samples=tuple(s for s in self.samples if s.file_name in kept))
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for the same content, wherever and however its file was saved."""
+        digest = hashlib.sha256(json.dumps([self.layout, self.classes]).encode())
+        for s in self.samples:
+            truth = {label: [(t.box, t.crowd) for t in found] for label, found in s.truth.items()}
+            content = [s.id, s.file_name, s.task, s.group, s.size, s.labels, truth]
+            digest.update(json.dumps(content).encode())
+        return digest.hexdigest()

@@ -1,0 +1,138 @@
+"""Finding a set's pictures, and turning each into the frame in which it was annotated."""
+
+import logging
+import math
+import os
+import unicodedata
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import ExifTags, Image
+
+from la_jax.errors import DatasetError, PictureError
+from la_jax.evaluation.dataset import Dataset, Sample
+from la_jax.evaluation.readers.fields import Findings, listed
+from la_jax.pictures import read_picture
+
+log = logging.getLogger("la_jax.evaluation")
+
+_TO_STORED = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
+
+
+class Framed(NamedTuple):
+    """A picture turned as it was annotated. Boxes are in pixels of `size`, not of the image."""
+
+    image: Image.Image
+    size: tuple[int, int]
+    notes: tuple[str, ...]
+
+
+def find_files(dataset: Dataset) -> dict[str, Path]:
+    """The file of each picture name that has one. Only files under `dataset.images` count."""
+
+    @cache
+    def entries(folder: Path) -> dict[str, Path]:
+        try:
+            return {_folded(path.name): path for path in sorted(folder.iterdir())}
+        except OSError:
+            return {}
+
+    def find(parts: list[str]) -> Path | None:
+        path = dataset.images
+        for part in parts:
+            # A set made on Windows or macOS may spell a name in another case or normal form.
+            if os.path.exists(path / part):  # noqa: PTH110 (Path.exists raises on an overlong name)
+                path = path / part
+            elif _folded(part) in entries(path):
+                path = entries(path)[_folded(part)]
+            else:
+                return None
+        return path if path.is_file() else None
+
+    files = {}
+    for name, positions in dataset.pictures.items():
+        guesses = _guesses(dataset.samples[positions[0]])
+        if path := next(filter(None, map(find, guesses)), None):
+            files[name] = path
+    return files
+
+
+def check_pictures(dataset: Dataset) -> dict[str, Path]:
+    """`find_files`, but warns of missing pictures, and refuses what cannot be right."""
+    files = find_files(dataset)
+    missing = [name for name in dataset.pictures if name not in files]
+    if not files:
+        raise DatasetError(
+            f"None of the pictures is in {dataset.images} ({listed(missing[:3])}): "
+            "give their folder with --images."
+        )
+    problems = Findings()
+    owners: dict[Path, str] = {}
+    for name, path in files.items():
+        other = owners.setdefault(path, name)
+        ends = sorted(("/".join(["", *_parts(_folded(n))]) for n in (name, other)), key=len)
+        if not ends[1].endswith(ends[0]):
+            problems.add("different names lead to one file", f"{other} and {name}")
+    problems.refuse_any(dataset.images, "Give the folder that the names start from.")
+    if missing:
+        log.warning(
+            "%d pictures are not in %s (%s).", len(missing), dataset.images, listed(missing)
+        )
+    return files
+
+
+def load_picture(sample: Sample, path: Path | None) -> Framed:
+    """Read a sample's picture from the file that `find_files` gave. May raise `PictureError`."""
+    if path is None:
+        raise PictureError(f"{sample.file_name} is not in the pictures' folder: put it there.")
+    image = read_picture(path.absolute())
+    notes = []
+    if (turn := _turn_to_stored(path)) is not None:
+        stored = image.transpose(turn)
+        # With no size to go by, follow the paper's code, which never reads EXIF.
+        if not sample.size or _misfit(stored, sample.size) < _misfit(image, sample.size):
+            image = stored
+            notes.append("EXIF rotation was left out, to follow the annotations")
+        elif stored.size == image.size:
+            notes.append("EXIF rotation was applied, though the annotated size fits either way")
+    if sample.size and sample.size != image.size:
+        notes.append("The file's size is not the annotated one, so boxes were scaled to the latter")
+    return Framed(image, sample.size or image.size, tuple(notes))
+
+
+def _guesses(sample: Sample) -> Iterator[list[str]]:
+    """Exports keep folders of the machine that made them, so drop those one by one."""
+    for name in filter(None, (sample.file_name, sample.url_name)):
+        parts = _parts(name)[-32:]
+        for start in range(len(parts)):
+            yield parts[start:]
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in name.split("/") if part not in ("", ".", "..")]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _turn_to_stored(path: Path) -> Image.Transpose | None:
+    try:
+        with Image.open(path) as image:
+            return _TO_STORED.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # whatever damaged metadata raises, the picture was read as stored
+        return None
+
+
+def _misfit(image: Image.Image, size: tuple[int, int]) -> float:
+    return abs(math.log(image.width / image.height * size[1] / size[0]))

@@ -1,0 +1,115 @@
+"""What the model is asked about each sample, in our way or in the paper's."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+
+from la_jax import prompts
+from la_jax.config import Options, check_choice, check_count
+from la_jax.errors import OptionError
+from la_jax.evaluation.dataset import CLASS_TASKS, Dataset, Sample
+
+Classes = Literal["present", "all"]
+Protocol = Literal["default", "paper"]
+
+_PAPER_SAMPLING: dict[str, Any] = {
+    "guard": False,
+    "temperature": 0.7,
+    "top_p": 0.9,
+    "repetition_penalty": 1.1,
+}
+_POINTED_BY_CLASS = ("COCO", "LVIS_fullval", "VisDrone")
+
+
+class Question(NamedTuple):
+    prompt: prompts.Query
+    labels: tuple[str, ...]  # those of the sample's that it asks for
+    names_answer: bool = False  # all that it finds has its one label, whatever the answer says
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides a run's answers, but for the model and the set."""
+
+    protocol: Protocol = "default"
+    classes: Classes = "present"
+    classes_per_query: int | None = None
+    options: Options = field(default_factory=Options)
+
+    def __post_init__(self) -> None:
+        check_choice("protocol", self.protocol, get_args(Protocol))
+        check_choice("classes", self.classes, get_args(Classes))
+        if self.classes_per_query is not None:
+            check_count("classes_per_query", self.classes_per_query)
+
+    @classmethod
+    def choose(
+        cls,
+        dataset: Dataset,
+        protocol: Protocol = "default",
+        classes: Classes = "present",
+        classes_per_query: int | None = None,
+        **options: Any,
+    ) -> "Settings":
+        """The protocol's decoding options for this set, under those that are given."""
+        if classes == "all" and not dataset.classes:
+            raise OptionError("This set has phrases, and no list of classes: leave out --classes.")
+        if protocol == "paper":
+            short = dataset.layout in ("coco", "lvis") or all(
+                s.task == "gui" or _is_coco_record(s) for s in dataset.samples
+            )
+            options = _PAPER_SAMPLING | {"max_new_tokens": 4096 if short else 8192} | options
+        return cls(protocol, classes, classes_per_query, Options(**options))
+
+    def to_dict(self) -> dict[str, Any]:
+        values = asdict(self)
+        options = values.pop("options")
+        return values | options
+
+    def departures(self, dataset: Dataset) -> list[str]:
+        """The settings that are not the paper's. It sets no seed, so any will do."""
+        paper = Settings.choose(dataset, "paper", seed=self.options.seed).to_dict()
+        return [name for name, value in self.to_dict().items() if value != paper[name]]
+
+
+def questions(dataset: Dataset, sample: Sample, settings: Settings | None = None) -> list[Question]:
+    """None, if there is nothing to ask for."""
+    settings = settings or Settings()
+    paper = settings.protocol == "paper"
+    ask_all = settings.classes == "all" and sample.task in CLASS_TASKS
+    labels = dataset.classes if ask_all else sample.labels
+    whole = dataset.layout in ("coco", "lvis") or sample.task == "gui" or _is_coco_record(sample)
+    if paper and not whole:
+        pieces = (piece.strip() for label in labels for piece in label.split(","))
+        labels = tuple(dict.fromkeys(filter(None, pieces)))
+    if not labels:
+        return []
+    if sample.task == "point" and (not paper or sample.dataset_name in _POINTED_BY_CLASS):
+        return [Question(prompts.point(label), (label,), names_answer=True) for label in labels]
+    if sample.task in ("detect", "phrases"):
+        step = settings.classes_per_query or len(labels)
+        groups = [labels[start : start + step] for start in range(0, len(labels), step)]
+        if dataset.layout == "lvis":  # its names are identifiers, such as alarm_clock
+            return [Question(prompts.detect(n.replace("_", " ") for n in g), g) for g in groups]
+        return [Question(prompts.detect(group), group) for group in groups]
+    return [Question(_prompt(dataset, sample, labels, paper), labels)]
+
+
+def _prompt(
+    dataset: Dataset, sample: Sample, labels: tuple[str, ...], paper: bool
+) -> prompts.Query:
+    phrase = ", ".join(labels)
+    if sample.task == "text":
+        # The paper's script really appends the words to find.
+        sentence = prompts.read_text()
+        return prompts.Query((f"{sentence}{phrase}.",)) if paper else sentence
+    if sample.task != "refer":
+        return prompts.point(phrase)
+    if dataset.layout == "mdetr" or sample.dataset_name.lower().startswith("refcoco"):
+        return prompts.ground_one(phrase)
+    if not paper:
+        return prompts.ground(phrase)
+    return prompts.detect(phrase if sample.dataset_name == "HumanRef" else labels)
+
+
+def _is_coco_record(sample: Sample) -> bool:
+    return sample.task == "detect" and sample.dataset_name in ("COCO", "LVIS")

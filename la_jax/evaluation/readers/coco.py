@@ -1,0 +1,202 @@
+"""COCO's layout and its relatives: instances, LVIS, and MDETR's captions."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+from la_jax.evaluation.dataset import Dataset, Id, Sample, Target, Task
+from la_jax.evaluation.readers import fields
+from la_jax.evaluation.readers.fields import Findings, Invalid
+from la_jax.result import label_key
+
+Record = dict[str, Any]
+
+
+@dataclass
+class _Image:
+    record: Record
+    annotations: list[tuple[str, Record, Target]] = field(default_factory=list)  # with its place
+
+
+def read_coco(document: Record, problems: Findings, notes: Findings) -> Dataset:
+    images = _join(document, problems)
+    if any(_is_grounded_caption(image) for image in images):
+        return _read_captions(images, problems)
+    return _read_instances(document, images, problems, notes)
+
+
+def _table(document: Record, name: str, kind: str, problems: Findings) -> list[tuple[str, Record]]:
+    """The records of one of the file's three lists, each with a name for messages."""
+    rows = []
+    with problems.at("the top level"):
+        for number, record in enumerate(fields.sequence(document.get(name), name), 1):
+            if isinstance(record, dict):
+                place = f"{kind} {record['id']}" if "id" in record else f"{kind} number {number}"
+                rows.append((place, record))
+            else:
+                problems.add("an entry is not a JSON object", f"{kind} number {number}")
+    return rows
+
+
+def _by_id(rows: list[tuple[str, Record]], problems: Findings) -> dict[Id, Record]:
+    records: dict[Id, Record] = {}
+    for place, record in rows:
+        with problems.at(place):
+            if records.setdefault(fields.id_key(record.get("id")), record) is not record:
+                raise Invalid("id is used twice")
+    return records
+
+
+def _join(document: Record, problems: Findings) -> list[_Image]:
+    records = _by_id(_table(document, "images", "image", problems), problems)
+    images = {key: _Image(record) for key, record in records.items()}
+    for place, record in _table(document, "annotations", "annotation", problems):
+        with problems.at(place):
+            image = images.get(fields.id_key(record.get("image_id"), "image_id"))
+            if image is None:
+                raise Invalid("image_id names no image")
+            image.annotations.append((place, record, _target(record)))
+    return list(images.values())
+
+
+def _target(record: Record) -> Target:
+    area, number = record.get("area"), record.get("id")
+    return Target(
+        fields.xywh(record.get("bbox"), "bbox"),
+        crowd=fields.flag(record.get("iscrowd"), "iscrowd"),
+        area=None if area in (None, "") else fields.number(area, "area"),
+        id=None if number is None else fields.id_key(number),
+    )
+
+
+def _sample(record: Record, task: Task, truth: dict[str, list[Target]], **more: Any) -> Sample:
+    url = record.get("coco_url")
+    url_name = ""
+    if isinstance(url, str) and url.strip():
+        url_name = "/".join(fields.file_name(unquote(url), "coco_url").split("/")[-2:])
+    return Sample(
+        id=fields.identifier(record["id"], "id"),
+        file_name=fields.file_name(record.get("file_name") or url_name or None, "file_name"),
+        task=task,
+        labels=tuple(truth),
+        truth={label: tuple(targets) for label, targets in truth.items()},
+        size=fields.size(record),
+        url_name=url_name.partition("?")[0],
+        **more,
+    )
+
+
+def _read_instances(
+    document: Record, images: list[_Image], problems: Findings, notes: Findings
+) -> Dataset:
+    records = _by_id(_table(document, "categories", "category", problems), problems)
+    names = _class_names(records, problems, notes)
+    rank = {name: position for position, name in enumerate(dict.fromkeys(names.values()))}
+
+    def named(image: Record, name: str) -> frozenset[str]:
+        keys = (fields.id_key(value, name) for value in fields.optional_sequence(image, name))
+        return frozenset(names[key] for key in keys if key in names)
+
+    samples = []
+    used: Counter[Id] = Counter()
+    for image in images:
+        truth: dict[str, list[Target]] = {}
+        for place, record, target in image.annotations:
+            with problems.at(place):
+                key = fields.id_key(record.get("category_id"), "category_id")
+                if key not in names:
+                    raise Invalid("category_id names no category")
+                truth.setdefault(names[key], []).append(target)
+                used[key] += 1
+        with problems.at(f"image {image.record['id']}"):
+            sample = _sample(
+                image.record,
+                "detect",
+                {name: truth[name] for name in sorted(truth, key=rank.__getitem__)},
+                absent=named(image.record, "neg_category_ids"),
+                incomplete=named(image.record, "not_exhaustive_category_ids"),
+            )
+            samples.append(sample)
+
+    # Roboflow starts with a parent of all classes, and others with a background. Nothing is one.
+    dummies = {label_key(str(record.get("supercategory"))) for record in records.values()}
+    dummies.add("background")
+    first = next(iter(names), None)
+    dummy = first if first in (0, -1) and label_key(names[first]) in dummies else None
+    real = [key for key in names if used[key] or key != dummy]
+    # Of two categories with one name, results go under the one that has annotations.
+    classes = {names[key] for key in real}
+    in_use = {names[key] for key in used}
+    kept = [key for key in names if used[key] or names[key] not in in_use]
+    return Dataset(
+        tuple(samples),
+        "lvis" if any("neg_category_ids" in image.record for image in images) else "coco",
+        classes=tuple(name for name in rank if name in classes),
+        categories={fields.identifier(records[key]["id"], "id"): names[key] for key in kept},
+    )
+
+
+def _class_names(records: dict[Id, Record], problems: Findings, notes: Findings) -> dict[Id, str]:
+    names: dict[Id, str] = {}
+    spellings: dict[str, str] = {}
+    for key, record in records.items():
+        names[key] = ""  # so that a bad name is reported once, and not for each annotation
+        with problems.at(f"category {key}"):
+            name = fields.text(record.get("name"), "name")
+            if label_key(name) in spellings:
+                notes.add("Categories with the same name count as one class", name)
+            names[key] = spellings.setdefault(label_key(name), name)
+    return names
+
+
+def _is_grounded_caption(image: _Image) -> bool:
+    return "caption" in image.record and (
+        _is_refcoco(image) or any("tokens_positive" in a for _, a, _ in image.annotations)
+    )
+
+
+def _is_refcoco(image: _Image) -> bool:
+    return str(image.record.get("dataset_name")).lower().startswith("refcoco")
+
+
+def _read_captions(images: list[_Image], problems: Findings) -> Dataset:
+    """An entry of `images` is an expression (RefCOCO), or a sentence of phrases (Flickr30k)."""
+    has_phrases = any(
+        "tokens_positive_eval" in image.record
+        or "flickr" in str(image.record.get("dataset_name")).lower()
+        or len({str(record.get("tokens_positive")) for _, record, _ in image.annotations}) > 1
+        for image in images
+        if not _is_refcoco(image)
+    )
+    samples = []
+    for image in images:
+        with problems.at(f"image {image.record['id']}"):
+            caption = fields.text(image.record.get("caption"), "caption")
+            name = fields.verbatim(image.record.get("dataset_name") or "", "dataset_name")
+            if has_phrases and not _is_refcoco(image):
+                truth = _phrases(image, problems)
+                names = {"task_name": "phrase_grounding", "dataset_name": name}
+                samples.append(_sample(image.record, "phrases", truth, **names))
+            else:
+                truth = {caption: [target for _, _, target in image.annotations]}
+                names = {"task_name": "referring_object_detection", "dataset_name": name}
+                samples.append(_sample(image.record, "refer", truth, **names))
+    return Dataset(tuple(samples), "mdetr")
+
+
+def _phrases(image: _Image, problems: Findings) -> dict[str, list[Target]]:
+    caption = str(image.record["caption"])  # as saved, since spans count its characters
+    truth: dict[str, list[Target]] = {}
+    spellings: dict[str, str] = {}
+    for place, record, target in image.annotations:
+        with problems.at(place):
+            spans = fields.sequence(record.get("tokens_positive"), "tokens_positive")
+            pieces = []
+            for start, end in sorted(fields.numbers(s, "a span", (2,)) for s in spans):
+                if not 0 <= start <= end <= len(caption):
+                    raise Invalid("tokens_positive reaches outside the caption")
+                pieces.append(caption[int(start) : int(end)].strip())
+            phrase = fields.text(" ".join(pieces), "the phrase of tokens_positive")
+            truth.setdefault(spellings.setdefault(label_key(phrase), phrase), []).append(target)
+    return truth

@@ -1,0 +1,148 @@
+"""Reading single fields, and gathering all that is wrong with a file into one message."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from la_jax.errors import DatasetError
+from la_jax.evaluation.dataset import Box, Id
+
+MAX_NUMBER = 1e15  # products of two stay finite
+
+_PLACES_SHOWN = 10
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Invalid(Exception):
+    """What is wrong with one field, in words that fit every other such field."""
+
+
+class Findings:
+    """Problems, or notes, grouped by kind, each with the places where it was met."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, list[str]] = {}
+
+    def add(self, what: str, place: str) -> None:
+        self._places.setdefault(what, []).append(place)
+
+    @contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        """Note an invalid field, and go on with the next record."""
+        try:
+            yield
+        except Invalid as error:
+            self.add(str(error), place)
+
+    def lines(self) -> list[str]:
+        return [f"{what} ({listed(places)})" for what, places in self._places.items()]
+
+    def refuse_any(self, subject: object, remedy: str = "Mend or remove those.") -> None:
+        if count := sum(map(len, self._places.values())):
+            problems = "1 problem" if count == 1 else f"{count} problems"
+            raise DatasetError(f"{subject} has {problems}: {'; '.join(self.lines())}. {remedy}")
+
+
+def listed(places: Sequence[str]) -> str:
+    shown = ", ".join(" ".join(place.split())[:120] for place in places[:_PLACES_SHOWN])
+    more = len(places) - _PLACES_SHOWN
+    return f"{shown} and {more} more" if more > 0 else shown
+
+
+def mapping(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise Invalid(f"{name} is missing or not a JSON object")
+    return value
+
+
+def sequence(value: Any, name: str) -> list[Any]:
+    if not isinstance(value, list):
+        raise Invalid(f"{name} is missing or not a list")
+    return value
+
+
+def optional_sequence(record: dict[str, Any], name: str) -> list[Any]:
+    return sequence(record.get(name) or [], name)
+
+
+def verbatim(value: Any, name: str) -> str:
+    """Text that may be empty, such as a predicted label."""
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise Invalid(f"{name} is missing or not text")
+    return unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", str(value)))
+
+
+def text(value: Any, name: str) -> str:
+    if not (words := verbatim(value, name).strip()):
+        raise Invalid(f"{name} is empty")
+    return words
+
+
+def file_name(value: Any, name: str) -> str:
+    return text(value, name).replace("\\", "/")
+
+
+def number(value: Any, name: str) -> float:
+    try:
+        if not isinstance(value, bool) and abs(result := float(value)) <= MAX_NUMBER:
+            return result
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise Invalid(f"{name} is missing or not a finite number")
+
+
+def flag(value: Any, name: str) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "1.0", "true", "0", "0.0", "false", "none", ""):
+        raise Invalid(f"{name} is not 0 or 1")
+    return word in ("1", "1.0", "true")
+
+
+def identifier(value: Any, name: str) -> Id:
+    """An id as the file has it, which is how a results file must give it back."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise Invalid(f"{name} is missing, or neither a whole number nor text")
+    return verbatim(value, name) if isinstance(value, str) else value
+
+
+def id_key(value: Any, name: str = "id") -> Id:
+    """What ids are joined on: 7, 7.0 and "7" are one."""
+    found = identifier(value, name)
+    return int(found) if isinstance(found, str) and _WHOLE.fullmatch(found.strip()) else found
+
+
+def size(record: dict[str, Any]) -> tuple[int, int] | None:
+    """The annotated (width, height). Some tools write 0 or -1 for "unknown"."""
+    sides = [record.get("width"), record.get("height")]
+    if any(side in (None, "") for side in sides):
+        return None
+    width, height = (round(number(side, "width or height")) for side in sides)
+    return (width, height) if min(width, height) > 0 else None
+
+
+def numbers(value: Any, name: str, counts: tuple[int, ...]) -> tuple[float, ...]:
+    try:
+        if isinstance(value, list) and len(value) in counts:
+            return tuple(number(item, name) for item in value)
+    except Invalid:
+        pass
+    raise Invalid(f"{name} is not {' or '.join(map(str, counts))} finite numbers")
+
+
+def xyxy(value: Any, name: str) -> Box:
+    x1, y1, x2, y2 = numbers(value, name, (4,))
+    if x2 < x1 or y2 < y1:
+        raise Invalid(f"{name} ends before it starts, but must be [x1, y1, x2, y2]")
+    return x1, y1, x2, y2
+
+
+def xywh(value: Any, name: str) -> Box:
+    x, y, width, height = numbers(value, name, (4,))
+    if width < 0 or height < 0:
+        raise Invalid(f"{name} has a negative width or height")
+    return x, y, x + width, y + height

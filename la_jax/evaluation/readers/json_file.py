@@ -1,0 +1,70 @@
+"""JSON and JSON Lines, however an editor or a shell saved them."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from la_jax.errors import DatasetError
+
+log = logging.getLogger("la_jax.evaluation")
+
+MAX_FILE_BYTES = 4 * 2**30
+
+# Joined files have byte-order marks between their records, and DOS ends a file with Ctrl-Z.
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
+
+Records = list[tuple[str, Any]]  # each with its place in the file, for messages
+
+
+def read_records(path: Path) -> Records:
+    """The file's JSON values, one after the other; or the items, if it is one list."""
+    text = _read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    decoder = json.JSONDecoder(strict=False)
+    records: Records = []
+    line, start, end = 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise DatasetError(
+                f"{path} is not JSON at line {error.lineno}, column {error.colno} ({error.msg}): "
+                "mend it there, or export it again."
+            ) from error
+        except (RecursionError, ValueError) as error:
+            raise DatasetError(
+                f"{path} has too deep a nesting or too long a number from line {line} on: "
+                "export it again."
+            ) from error
+        records.append((f"line {line}", value))
+    if not records:
+        raise DatasetError(f"{path} is empty: give a JSON or JSONL file.")
+    if len(records) == 1 and isinstance(records[0][1], list):
+        return [(f"item {number}", item) for number, item in enumerate(records[0][1], 1)]
+    return records
+
+
+def _read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES or path.is_char_device():
+            raise DatasetError(f"{path} is not a file of at most 4 GiB: split the set.")
+        data = path.read_bytes()
+    except OSError as error:
+        cause = error.strerror or error
+        raise DatasetError(f"Cannot read {path} ({cause}): give a JSON or JSONL file.") from error
+    if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        raise DatasetError(f"{path} is compressed: unpack it, and give the JSON file inside.")
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # Were any UTF-8 letter in the file, reading it all as Windows-1252 would garble that one.
+        if encoding == "utf-8" and data.decode(errors="ignore").isascii():
+            log.warning("%s is not UTF-8, so it was read as Windows-1252.", path)
+            return data.decode("cp1252", errors="replace")
+        raise DatasetError(
+            f"{path} is not {encoding.upper()} at byte {error.start}: save it as UTF-8."
+        ) from error
