@@ -3,7 +3,8 @@
 import json
 import re
 import threading
-from collections.abc import Collection, Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -18,10 +19,11 @@ WORD_PATTERN = (
 
 # The vocabulary spells each byte as a character: itself if visible, else one from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
-    chr(256 + n): bytes([byte]) for n, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
-}
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+BYTE_TOKENS = [chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte) for byte in range(256)]
+_BYTE_OF = {token: bytes([byte]) for byte, token in enumerate(BYTE_TOKENS)}
 
+_SHORT_TEXT = 1000  # bytes
 _BUILDING = threading.Lock()
 
 
@@ -32,7 +34,9 @@ class Tokenizer:
     of the tokens that are matched whole, such as `<box>`.
     """
 
-    def __init__(self, tokens: Sequence[str], merges: Sequence[str], added: Collection[int]):
+    def __init__(
+        self, tokens: Sequence[str], merges: Sequence[str], added: Collection[int]
+    ) -> None:
         self.tokens = tuple(tokens)
         self.merges = tuple(merges)
         self.added = frozenset(added)
@@ -46,7 +50,7 @@ class Tokenizer:
             if index % 2:
                 ids.append(self._added_ids[piece])
             elif piece:
-                ids += self._encode_plain(piece)
+                ids += self._remembered(piece)
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -55,7 +59,7 @@ class Tokenizer:
         return b"".join(map(self._bytes, known)).decode("utf-8", "replace")
 
     def token_id(self, token: str) -> int:
-        index = self._added_ids.get(token, self._plain_ids.get(token))
+        index = self._added_ids[token] if token in self._added_ids else self._plain_ids.get(token)
         if index is None:
             raise CheckpointError(
                 f"The vocabulary has no token {token!r}: use a LocateAnything checkpoint."
@@ -69,19 +73,63 @@ class Tokenizer:
         return b"".join(_BYTE_OF.get(character) or character.encode() for character in token)
 
     def _encode_plain(self, text: str) -> list[int]:
-        if re.search("[\ud800-\udfff]", text):
-            raise PromptError(f"{text[:60]!r} is not valid Unicode: give the text as UTF-8.")
-        with _BUILDING:
-            bpe = self._bpe
-        return list(bpe.encode(text, add_special_tokens=False).ids)
+        text = unicodedata.normalize("NFC", text)
+        try:
+            spelled = "".join(BYTE_TOKENS[byte] for byte in text.encode())
+        except UnicodeEncodeError as error:
+            raise PromptError(f"{text[:60]!r} is not valid Unicode: give it as UTF-8.") from error
+        if len(spelled) > _SHORT_TEXT:
+            with _BUILDING:
+                bpe = self._whole_bpe
+            return bpe(text)
+        # Building the BPE of all 150,000 tokens takes a second. Only tokens that occur in the
+        # text can take part in its merges, and a BPE of those takes two milliseconds.
+        occurring = {
+            spelled[start:end]
+            for start in range(len(spelled))
+            for end in range(start + 1, min(start + self._longest, len(spelled)) + 1)
+        }
+        return self._bpe(occurring & self._plain_ids.keys())(text)
+
+    def _bpe(self, tokens: Collection[str]) -> Callable[[str], list[int]]:
+        """An encoder that knows only these tokens, and the merges among them."""
+        pairs = (
+            f"{token[:cut]} {token[cut:]}"
+            for token in tokens
+            for cut in range(1, len(token))
+            if token[:cut] in tokens and token[cut:] in tokens
+        )
+        merges = sorted(self._ranks.keys() & pairs, key=self._ranks.__getitem__)
+        vocabulary = list(dict.fromkeys([*BYTE_TOKENS, *tokens]))
+        bpe = _build_bpe(vocabulary, merges)
+        return lambda text: [
+            self.token_id(vocabulary[index])
+            for index in bpe.encode(text, add_special_tokens=False).ids
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and worker processes get the vocabulary, and build their own encoders."""
+        return Tokenizer, (self.tokens, self.merges, self.added)
+
+    @cached_property
+    def _remembered(self) -> Callable[[str], list[int]]:
+        return lru_cache(maxsize=4096)(self._encode_plain)  # templates and labels keep recurring
+
+    @cached_property
+    def _whole_bpe(self) -> Callable[[str], list[int]]:
+        return self._bpe(self._plain_ids)
 
     @cached_property
     def _plain_ids(self) -> dict[str, int]:
         return {token: index for index, token in enumerate(self.tokens) if index not in self.added}
 
     @cached_property
-    def _bpe(self) -> Any:
-        return _build_bpe(self._plain_ids, self.merges)
+    def _ranks(self) -> dict[str, int]:
+        return {merge: rank for rank, merge in enumerate(self.merges) if merge.count(" ") == 1}
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self.tokens))
 
 
 @lru_cache(maxsize=16)
@@ -91,17 +139,17 @@ def _splitter(markup: frozenset[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
-def _build_bpe(ids: dict[str, int], merges: Sequence[str]) -> Any:
+def _build_bpe(vocabulary: list[str], merges: list[str]) -> Any:
     import tokenizers
 
     # The JSON description is the one way in that tokenizers 0.2x and 1.0 share.
     split = {"pattern": {"Regex": WORD_PATTERN}, "behavior": "Isolated", "invert": False}
     spell = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     steps = [{"type": "Split", **split}, {"type": "ByteLevel", **spell}]
+    ids = {token: index for index, token in enumerate(vocabulary)}
     description = {
         "version": "1.0",
         "added_tokens": [],
-        "normalizer": {"type": "NFC"},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "model": {"type": "BPE", "vocab": ids, "merges": merges},
     }

@@ -24,7 +24,7 @@ MAX_KEYS = 2**16
 MAX_ITEMS = 2**22  # in all arrays together
 MAX_AXES = 4
 
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # fmt: skip
+_SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # as struct codes
 _STRING, _ARRAY = 8, 9
 _FORMATS = {kind.gguf_id: kind for kind in Format}
 
