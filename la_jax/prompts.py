@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, get_args
 
-from la_jax.config import Template, check_choice
+from la_jax.config import Template, check_choice, check_count
 from la_jax.errors import PromptError
 
 if TYPE_CHECKING:
@@ -104,6 +104,14 @@ def point(phrase: str) -> Query:
 TASKS: dict[str, Callable[..., Query]] = {
     task.__name__: task for task in (detect, ground, ground_one, find_text, read_text, gui, point)
 }
+
+
+def detect_in_groups(classes: str | Iterable[str], size: int | None) -> tuple[Query, ...]:
+    """Detect queries of at most `size` classes each: the model garbles the labels of long lists."""
+    names = detect(classes).classes
+    size = len(names) if size is None else size
+    check_count("classes_per_query", size)
+    return tuple(detect(names[start : start + size]) for start in range(0, len(names), size))
 
 
 def check_prompt(prompt: Prompt) -> None:

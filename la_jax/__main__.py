@@ -1,0 +1,32 @@
+"""`la-jax COMMAND`, which is the same as `python -m la_jax.COMMAND`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from la_jax.cli.flags import new_parser
+
+__all__ = ["main"]
+
+COMMANDS = {
+    "detect": "find things in pictures",
+    "evaluate": "score a model on annotated pictures",
+    "finetune": "train a model on your own annotations",
+    "convert": "write a model in another layout or quantization",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    listing = "\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
+    parser = new_parser("", f"LocateAnything-3B in JAX.\n\ncommands:\n{listing}")
+    parser.usage = "la-jax COMMAND [flags]"
+    parser.epilog = "la-jax COMMAND --help lists a command's flags."
+    parser.add_argument("command", choices=list(COMMANDS), help=argparse.SUPPRESS)
+    command = parser.parse_args(words[:1]).command
+    return import_module(f"la_jax.{command}").main(words[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

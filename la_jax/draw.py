@@ -1,0 +1,149 @@
+"""Boxes, points and their labels, drawn on a picture."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageColor, ImageDraw
+
+from la_jax import fonts
+
+__all__ = ["Mark", "annotate", "label_colours"]
+
+PALETTE = (
+    *("#e6194b", "#12b04b", "#2f6bff", "#ffc400", "#9b30d9", "#00c8e0", "#ff7a1a", "#f54bd4"),
+    *("#a8e010", "#00857a", "#9a6324", "#c9b3ff", "#8c0032", "#9dffc4", "#1a237e", "#ffb3c1"),
+)
+
+SMALLEST_TEXT = 11  # pixels
+LONGEST_LABEL = 48  # characters
+
+# With more marks than this, tags would hide the picture: a legend takes their place, provided
+# that there are colours enough to tell the labels apart.
+CROWD = 30
+
+Rectangle = tuple[int, int, int, int]  # left, top, right, bottom; the last two are exclusive
+
+
+class Mark(NamedTuple):
+    place: np.ndarray  # x1, y1, x2, y2 for a box; x, y for a point
+    label: str
+    score: float
+
+
+def annotate(image: Image.Image, marks: Sequence[Mark], classes: Sequence[str] = ()) -> Image.Image:
+    """A copy of `image` with `marks` on it. Each of `classes` keeps its colour in every picture."""
+    counts = Counter(mark.label for mark in marks)
+    colours = label_colours([*classes, *counts])
+    crowded = len(marks) > CROWD
+    canvas = _Canvas(image, fine=crowded)
+    extents = [canvas.outline(mark.place, colours[mark.label]) for mark in marks]
+    if crowded and len({colours[label] for label in counts}) == len(counts):
+        for label, count in counts.most_common():
+            canvas.legend_entry(label, f" × {count}", colours[label])
+    else:
+        # The surest go first, since a tag that finds no free room is left out.
+        for mark, extent in sorted(zip(marks, extents, strict=True), key=lambda p: -p[0].score):
+            score = "" if crowded else f" {mark.score:.2f}"
+            canvas.tag(extent, mark.label, score, colours[mark.label])
+    return canvas.image
+
+
+def label_colours(labels: Sequence[str]) -> dict[str, str]:
+    """A colour for each label, in order of first appearance."""
+    return {label: PALETTE[i % len(PALETTE)] for i, label in enumerate(dict.fromkeys(labels))}
+
+
+class _Canvas:
+    """Draws in proportion to the picture, so that it looks the same when scaled to a screen."""
+
+    def __init__(self, image: Image.Image, fine: bool) -> None:
+        self.image = image.convert("RGB")
+        self.pen = ImageDraw.Draw(self.image, "RGBA")
+        side = math.sqrt(image.width * image.height) * (0.75 if fine else 1)
+        self.line = max(1 if fine else 2, round(side / 220))
+        self.text_size = max(SMALLEST_TEXT, round(side / 42))
+        self.padding = round(self.text_size * 0.35)
+        self.tag_height = round(self.text_size * 1.4)
+        self.taken: list[Rectangle] = []
+
+    def outline(self, place: np.ndarray, colour: str) -> Rectangle:
+        """Draw a box or a point, and give the rectangle that it covers."""
+        if len(place) == 2:
+            return self._dot(round(place[0]), round(place[1]), colour)
+        left, top, right, bottom = (round(value) for value in place)
+        left, top = min(left, self.image.width - 1), min(top, self.image.height - 1)
+        right, bottom = max(right, left + 1), max(bottom, top + 1)
+        # A pale rim keeps the line visible on an object of its own colour.
+        rim = max(1, self.line // 3)
+        edges = (left, top, right - 1, bottom - 1)
+        if min(right - left, bottom - top) > 2 * (self.line + rim):
+            self.pen.rectangle(edges, outline=(255, 255, 255, 170), width=self.line + rim)
+            self.pen.rectangle(edges, outline=colour, width=self.line)
+        else:
+            self.pen.rectangle(edges, fill=colour)
+        return left, top, right, bottom
+
+    def tag(self, extent: Rectangle, label: str, score: str, colour: str) -> None:
+        """Put a label beside `extent`, clear of other tags: with its score if there is room."""
+        for suffix in dict.fromkeys([score, ""]):
+            text, width = self._fit(label, suffix)
+            for spot in self._spots(extent, width):
+                if text and not any(_overlap(spot, other) for other in self.taken):
+                    return self._write(spot, text, colour)
+
+    def legend_entry(self, label: str, count: str, colour: str) -> None:
+        text, width = self._fit(label, count)
+        top = (self.taken[-1][3] if self.taken else 0) + self.line
+        self._write((self.line, top, self.line + width, top + self.tag_height), text, colour)
+
+    def _dot(self, x: int, y: int, colour: str) -> Rectangle:
+        radius, detail = 3 * self.line, 4  # Pillow's circles are jagged unless drawn large
+        dot = Image.new("RGBA", (2 * radius * detail,) * 2)
+        whole = (0, 0, dot.width - 1, dot.height - 1)
+        ImageDraw.Draw(dot).ellipse(whole, colour, "white", width=self.line * detail * 3 // 4)
+        dot = dot.reduce(detail)
+        self.image.paste(dot, (x - radius, y - radius), dot)
+        extent = (x - radius, y - radius, x + radius, y + radius)
+        self.taken.append(extent)
+        return extent
+
+    def _fit(self, label: str, suffix: str) -> tuple[list[fonts.Run], int]:
+        """A tag's text and width, with the label shortened until it fits across the picture."""
+        words = " ".join("".join(c if c.isprintable() else " " for c in label).split())
+        for kept in range(min(len(words), LONGEST_LABEL), 0 if words else -1, -1):
+            shown = words if kept == len(words) else words[:kept].rstrip() + "…"
+            text = fonts.runs((shown + suffix).strip(), self.text_size)
+            width = math.ceil(sum(font.getlength(run) for run, font in text)) + 2 * self.padding
+            if width <= self.image.width and 2 * self.tag_height <= self.image.height:
+                return text, width
+        return [], 0
+
+    def _spots(self, extent: Rectangle, width: int) -> Iterator[Rectangle]:
+        """Places for a tag that touch `extent`, best first: above, inside, below, beside."""
+        left, top, right, bottom = extent
+        height = self.tag_height
+        roomy = bottom - top >= 2 * height  # or a tag inside would hide the very thing it names
+        rows = [top - height, top, bottom, bottom - height] if roomy else [top - height, bottom]
+        last_x, last_y = self.image.width - width, self.image.height - height
+        corners = [(max(0, min(x, last_x)), y) for y in rows for x in (left, right - width)]
+        level = max(0, min((top + bottom - height) // 2, last_y))
+        for x, y in *corners, (right, level), (left - width, level):
+            if 0 <= x <= last_x and 0 <= y <= last_y:
+                yield x, y, x + width, y + height
+
+    def _write(self, spot: Rectangle, text: list[fonts.Run], colour: str) -> None:
+        left, top, right, bottom = spot
+        self.taken.append(spot)
+        self.pen.rectangle((left, top, right - 1, bottom - 1), fill=colour)
+        ink = "black" if ImageColor.getcolor(colour, "L") in range(135, 256) else "white"
+        x, baseline = float(left + self.padding), top + round(self.text_size * 1.05)
+        for run, font in text:
+            self.pen.text((x, baseline), run, ink, font, anchor="ls")
+            x += font.getlength(run)
+
+
+def _overlap(a: Rectangle, b: Rectangle) -> bool:
+    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]

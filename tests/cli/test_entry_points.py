@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+import pytest
+
+from la_jax import __version__
+from la_jax.__main__ import COMMANDS, main
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("words", [["la_jax.detect"], *(["la_jax", name] for name in COMMANDS)])
+def test_help_answers_without_jax(words):
+    command = [sys.executable, "-X", "importtime", "-m", *words, "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert f"usage: la-jax {words[-1].removeprefix('la_jax.')}" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported and "jax" not in imported
+
+
+@pytest.mark.parametrize(
+    "words, status, text",
+    [
+        (["--version"], 0, __version__),
+        (["detect", "--version"], 0, __version__),
+        (["--help"], 0, "finetune"),
+        ([], 2, "required"),
+        (["detetc"], 2, "invalid choice"),
+    ],
+)
+def test_the_top_command(capsys, words, status, text):
+    with pytest.raises(SystemExit) as leaving:
+        main(words)
+    assert leaving.value.code == status
+    assert text in capsys.readouterr()[bool(status)]
