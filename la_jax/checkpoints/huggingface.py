@@ -53,8 +53,7 @@ def read(folder: Path) -> Checkpoint:
             f"{folder} has neither {WEIGHTS} nor {INDEX}: "
             "download the weights too (as safetensors; pickled .bin files are never read)."
         )
-    tokenizer = read_tokenizer([folder / name for name in tokenizer_files(present)])
-    config = _config(settings, _preprocessor(folder / PREPROCESSOR), tokenizer)
+    config, tokenizer = read_description(folder)
     shards = [WEIGHTS] if WEIGHTS in present else shard_names(folder / INDEX)
     # A stored head is used even where the config says tied, as the published one does.
     may_tie = bool(settings.section("text_config").get("tie_word_embeddings", True))
@@ -64,6 +63,14 @@ def read(folder: Path) -> Checkpoint:
     )
     files = tuple(folder / name for name in (*shards, *small_files(present)))
     return Checkpoint(config, tensors, tokenizer, "Hugging Face", files)
+
+
+def read_description(folder: Path) -> tuple[Config, Tokenizer]:
+    """Everything but the weights."""
+    present = {path.name for path in folder.iterdir()}
+    tokenizer = read_tokenizer([folder / name for name in tokenizer_files(present)])
+    pictures = _preprocessor(folder / PREPROCESSOR)
+    return _config(read_settings(folder / CONFIG), pictures, tokenizer), tokenizer
 
 
 def read_settings(path: Path) -> Fields:

@@ -1,5 +1,6 @@
 """A folder's tokenizer: vocab.json with merges.txt as published, or a tokenizer.json."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -64,4 +65,6 @@ def _assemble(
         if by_id.setdefault(index, token) != token:
             raise damaged(source, f"gives the id {index} to two tokens")
     tokens = [by_id.get(index) or f"[PAD{index}]" for index in range(max(by_id, default=-1) + 1)]
+    if re.search("[\ud800-\udfff]", "".join(tokens)):  # JSON can spell these, UTF-8 cannot
+        raise damaged(source, "has a token that is not valid Unicode")
     return Tokenizer(tokens, merges, [index for _, index in added])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from la_jax.errors import CheckpointError
 from la_jax.formats import Format, Tensor
@@ -75,6 +76,17 @@ def parse_object(source: object, text: str | bytes) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise damaged(source, "holds no JSON object")
     return parsed
+
+
+def release(view: NDArray[Any]) -> None:
+    """Let go of the pages under a view of a mapped file. They are read again if it is used."""
+    owner: Any = view
+    while isinstance(owner, np.ndarray):
+        whole, owner = owner, owner.base
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and not view.flags.writeable:
+        start = view.ctypes.data - whole.ctypes.data
+        lead = start % mmap.PAGESIZE
+        owner.madvise(mmap.MADV_DONTNEED, start - lead, lead + view.nbytes)
 
 
 class Extent(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from la_jax.checkpoints.reading import damaged
 from la_jax.config import TokenIds
 from la_jax.errors import CheckpointError
-from la_jax.tokenizer import Tokenizer
+from la_jax.tokenizer import BYTE_TOKENS, Tokenizer
 
 _TEXTS = {
     "image": "<IMG_CONTEXT>",
@@ -46,6 +46,8 @@ def grounding_ids(source: object, tokenizer: Tokenizer) -> TokenIds:
                 f"{source} has no {text} token in its vocabulary: "
                 "use a LocateAnything checkpoint, with all of its tokenizer files."
             )
+    if set(BYTE_TOKENS).difference(tokenizer.tokens):
+        raise damaged(source, "lacks some of the 256 single-byte tokens")
     ids = TokenIds(**{name: added[text] for name, text in _TEXTS.items()})
     if any(added.get(f"<{n}>") != ids.coord_start + n for n in range(1001)):
         raise damaged(source, "does not have the tokens <0> to <1000> in a row")

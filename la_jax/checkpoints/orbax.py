@@ -1,0 +1,84 @@
+"""Our Orbax layout: the parameter tree in params/, beside the Hugging Face layout's small files."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from la_jax.checkpoints import huggingface
+from la_jax.checkpoints.checkpoint import Checkpoint, match_tensors
+from la_jax.checkpoints.names import tensor_table
+from la_jax.checkpoints.reading import damaged, quoted
+from la_jax.checkpoints.settings import Fields
+from la_jax.errors import CheckpointError
+from la_jax.formats import FLOAT_TYPES, Tensor
+
+MARKER, PARAMS = "la_jax.json", "params"
+FORMAT, VERSION = "la_jax.orbax", 1
+
+_FORMATS = {np.dtype(dtype): kind for kind, dtype in FLOAT_TYPES.items()}
+
+
+@contextmanager
+def quiet_orbax() -> Iterator[ModuleType]:
+    """`orbax.checkpoint`, kept from configuring the root logger, as it does if nobody has."""
+    try:
+        import orbax.checkpoint
+    except ImportError as error:
+        raise CheckpointError(
+            "Orbax checkpoints need the orbax-checkpoint package: install la-jax[train]."
+        ) from error
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        yield orbax.checkpoint
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
+def read(folder: Path) -> Checkpoint:
+    """Unlike the other layouts, this one is compressed, so it is read into memory."""
+    marker = Fields.from_json(folder / MARKER)
+    marker.expect("format", FORMAT)
+    if (version := marker.count("version")) > VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {version}, and this la_jax reads up to {VERSION}: "
+            "upgrade la_jax."
+        )
+    config, tokenizer = huggingface.read_description(folder)
+    weights = sum(math.prod(entry.shape) for entry in tensor_table(config))
+    stored = {}
+    for path, array in _restore(folder / PARAMS, weights):
+        if not isinstance(array, np.ndarray) or array.dtype not in _FORMATS:
+            raise damaged(folder, f"holds {quoted(path)} as something other than floats")
+        stored[path] = Tensor(_FORMATS[array.dtype], array.shape, array.ravel().view(np.uint8))
+    tensors = match_tensors(folder, config, stored, lambda entry: entry.path)
+    files = tuple(sorted(path for path in folder.rglob("*") if path.is_file()))
+    return Checkpoint(config, tensors, tokenizer, "Orbax", files)
+
+
+def _restore(folder: Path, most_weights: int) -> list[tuple[str, Any]]:
+    try:
+        with quiet_orbax() as ocp, ocp.PyTreeCheckpointer() as checkpointer:
+            metadata = checkpointer.metadata(folder.resolve())
+            tree = getattr(metadata, "item_metadata", metadata).tree
+            if sum(math.prod(leaf.shape) for _, leaf in _leaves(tree)) > most_weights:
+                raise ValueError("it claims more weights than config.json describes")
+            return list(_leaves(checkpointer.restore(folder.resolve())))
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise a dozen built-in kinds
+        raise damaged(folder, f"cannot be restored ({quoted(str(error))})") from error
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, value

@@ -1,0 +1,56 @@
+"""Writing the Hugging Face layout: safetensors shards and their index."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from la_jax.checkpoints.huggingface import INDEX
+from la_jax.checkpoints.names import Entry, tensor_table
+from la_jax.conversion.huggingface_settings import write_description, write_json
+from la_jax.conversion.stream import Stream
+
+SHARD_BYTES = 5 * 10**9  # as transformers cuts them
+_DATA_ALIGNMENT = 64  # JAX maps an array without a copy only at this alignment
+
+
+def write(stream: Stream, folder: Path) -> None:
+    write_description(stream, folder)
+    shards = _cut_into_shards(stream)
+    shard_of = {}
+    for number, entries in enumerate(shards, start=1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_shard(stream, entries, folder / name)
+        shard_of |= {entry.huggingface: name for entry in entries}
+    size = sum(map(stream.size, stream.formats))
+    write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": shard_of})
+
+
+def _cut_into_shards(stream: Stream) -> list[list[Entry]]:
+    shards: list[list[Entry]] = []
+    room = 0
+    for entry in tensor_table(stream.checkpoint.config):
+        if stream.size(entry.path) > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(entry)
+        room -= stream.size(entry.path)
+    return shards
+
+
+def _write_shard(stream: Stream, entries: list[Entry], path: Path) -> None:
+    """The `safetensors` package wants a whole shard in memory, so we write the header ourselves."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for entry in entries:
+        start, end = end, end + stream.size(entry.path)
+        header[entry.huggingface] = {
+            "dtype": stream.formats[entry.path].name,
+            "shape": entry.file_shape,
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-(8 + len(text)) % _DATA_ALIGNMENT)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for entry in entries:
+            file.writelines(piece.data for piece in stream.pieces(entry.path))

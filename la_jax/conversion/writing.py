@@ -1,0 +1,75 @@
+"""One conversion from start to end: choose the types, check the room, write atomically."""
+
+import logging
+import os
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tqdm import tqdm
+
+from la_jax.checkpoints import Checkpoint
+from la_jax.conversion import huggingface, locate_cpp, orbax
+from la_jax.conversion.describing import in_bytes
+from la_jax.conversion.stream import Stream
+from la_jax.conversion.targets import check_target
+from la_jax.errors import OutputError
+from la_jax.files import atomic
+from la_jax.formats import FLOAT_TYPES, Format
+
+logger = logging.getLogger(__name__)
+
+_WRITERS = {"huggingface": huggingface.write, "gguf": locate_cpp.write, "orbax": orbax.write}
+
+
+def convert(
+    checkpoint: Checkpoint,
+    target: str | os.PathLike[str],
+    tensor_type: str | None = None,
+    *,
+    layout: str | None = None,
+    threads: int = 0,
+    progress: bool = False,
+) -> None:
+    """Write `checkpoint`, with its adapters merged, to a `target` that does not exist yet.
+
+    `layout` is huggingface, gguf or orbax; by default the suffix .gguf or .orbax decides.
+    `tensor_type` defaults to q8_0 for GGUF, and else to the source's float type or bf16.
+    """
+    target = Path(target)
+    layout = check_target(target, layout, tensor_type)
+    formats = _choose_formats(checkpoint, layout, tensor_type)
+    quiet = 0.1 if sys.stderr.isatty() else 30  # seconds; a log file gets few updates
+    bar = tqdm(unit="B", unit_scale=True, disable=not progress, delay=0.5, mininterval=quiet)
+    with bar, ThreadPoolExecutor(threads or _cores()) as pool:
+        stream = Stream(checkpoint, formats, pool, bar.update)
+        bar.total = size = sum(map(stream.size, formats))
+        if size > (free := shutil.disk_usage(target.resolve().parent).free):
+            raise OutputError(
+                f"{target} needs {in_bytes(size)} and its disk has {in_bytes(free)} free: "
+                "make room, or choose another place or a smaller type."
+            )
+        with atomic(target) as draft:
+            _WRITERS[layout](stream, draft)
+    logger.info("Wrote %s (%s of weights).", target, in_bytes(size))
+
+
+def _choose_formats(checkpoint: Checkpoint, layout: str, name: str | None) -> dict[str, Format]:
+    stored = {tensor.format for tensor in checkpoint.tensors.values()}
+    if layout == "gguf":
+        formats = locate_cpp.formats(checkpoint, Format[(name or "q8_0").upper()])
+    else:
+        default = next(iter(stored)) if len(stored) == 1 else None
+        name = name or (default.name if default in FLOAT_TYPES else "bf16")
+        formats = dict.fromkeys(checkpoint.tensors, Format[name.upper()])
+    if any(
+        tensor.format not in (*FLOAT_TYPES, formats[path])
+        for path, tensor in checkpoint.tensors.items()
+    ):
+        logger.warning("The source is quantized, so the result keeps its rounding errors.")
+    return formats
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
