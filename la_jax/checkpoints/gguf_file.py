@@ -51,9 +51,10 @@ def read_gguf(path: Path) -> GgufFile:
         kind = "big-endian" if version in (2 << 24, 3 << 24) else f"version {version}"
         raise CheckpointError(f"{path} is {kind} GGUF: use a little-endian file of version 2 or 3.")
     tensor_count, key_count = header.count("tensors", MAX_TENSORS), header.count("keys", MAX_KEYS)
-    values = {}
+    values: dict[str, Any] = {}
     for _ in range(key_count):
-        key = header.string()
+        if (key := header.string()) in values:
+            raise damaged(path, f"lists the key {quoted(key)} twice")
         values[key] = header.value(header.number("I"))
     fields = Fields(path, values)
     if fields.count("split.count", 1, least=0) > 1:
