@@ -5,6 +5,7 @@ Boxes are (x1, y1, x2, y2) in pixels of the annotated frame.
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,10 +22,15 @@ Layout = Literal["coco", "lvis", "mdetr", "odvg", "paper"]
 # What a sample asks for. Boxes: of classes, of a caption's phrases, of written words, or of one
 # referring expression. Points: on classes, on one expression, or on one element of a screen.
 Task = Literal["detect", "phrases", "text", "refer", "point", "point_refer", "gui"]
-BOX_TASKS = ("detect", "phrases", "text", "refer")
-POINT_TASKS = ("point", "point_refer")
+BOX_TASKS: tuple[Task, ...] = ("detect", "phrases", "text", "refer")
+POINT_TASKS: tuple[Task, ...] = ("point", "point_refer")
 CLASS_TASKS = ("detect", "point")  # the others' labels are free text
 EXPRESSION_TASKS = ("refer", "point_refer", "gui")
+
+
+def id_key(id: Id) -> Id:
+    """What ids are joined on: 7 and "7" are one."""
+    return int(id) if isinstance(id, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", id) else id
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +73,15 @@ class Sample:
     incomplete: frozenset[str] = frozenset()  # LVIS: classes with objects left unannotated
 
     @property
+    def targets(self) -> list[Target]:
+        return [target for targets in self.truth.values() for target in targets]
+
+    @property
+    def from_coco(self) -> bool:
+        """Whether it is the paper's record of a COCO or LVIS picture, which have own rules."""
+        return self.task == "detect" and self.dataset_name in ("COCO", "LVIS")
+
+    @property
     def group(self) -> str:
         return "_".join(filter(None, (self.task_name, self.dataset_name)))
 
@@ -94,6 +109,11 @@ class Dataset:
         for position, sample in enumerate(self.samples):
             positions.setdefault(sample.file_name, []).append(position)
         return positions
+
+    @cached_property
+    def positions(self) -> dict[Id, int]:
+        """Each sample's position, by the key of its id."""
+        return {id_key(sample.id): position for position, sample in enumerate(self.samples)}
 
     def first(self, pictures: int | None) -> "Dataset":
         """The samples of the first few pictures."""

@@ -55,7 +55,7 @@ class Settings:
             raise OptionError("This set has phrases, and no list of classes: leave out --classes.")
         if protocol == "paper":
             short = dataset.layout in ("coco", "lvis") or all(
-                s.task == "gui" or _is_coco_record(s) for s in dataset.samples
+                s.task == "gui" or s.from_coco for s in dataset.samples
             )
             options = _PAPER_SAMPLING | {"max_new_tokens": 4096 if short else 8192} | options
         return cls(protocol, classes, classes_per_query, Options(**options))
@@ -77,7 +77,7 @@ def questions(dataset: Dataset, sample: Sample, settings: Settings | None = None
     paper = settings.protocol == "paper"
     ask_all = settings.classes == "all" and sample.task in CLASS_TASKS
     labels = dataset.classes if ask_all else sample.labels
-    whole = dataset.layout in ("coco", "lvis") or sample.task == "gui" or _is_coco_record(sample)
+    whole = dataset.layout in ("coco", "lvis") or sample.task == "gui" or sample.from_coco
     if paper and not whole:
         pieces = (piece.strip() for label in labels for piece in label.split(","))
         labels = tuple(dict.fromkeys(filter(None, pieces)))
@@ -109,7 +109,3 @@ def _prompt(
     if not paper:
         return prompts.ground(phrase)
     return prompts.detect(phrase if sample.dataset_name == "HumanRef" else labels)
-
-
-def _is_coco_record(sample: Sample) -> bool:
-    return sample.task == "detect" and sample.dataset_name in ("COCO", "LVIS")

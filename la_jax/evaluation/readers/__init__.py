@@ -34,6 +34,11 @@ def read_dataset(
         dataset = read_odvg(records, problems)
     elif any(map(is_paper, objects)):
         dataset = read_paper(records, problems)
+    elif any("image_id" in record or "predictions" in record for record in objects):
+        raise DatasetError(
+            f"{path} holds predictions without their truth: give it with --predictions, "
+            "and the annotations with --annotations."
+        )
     else:
         raise DatasetError(
             f"{path} is in no known layout: give COCO, LVIS or MDETR JSON (with images and "
@@ -50,7 +55,7 @@ def read_dataset(
 
 
 def _note_odd_boxes(sample: Sample, notes: Findings) -> None:
-    boxes = [target.box for targets in sample.truth.values() for target in targets]
+    boxes = [target.box for target in sample.targets]
     place = f"image {sample.id}"
     if any(x1 == x2 or y1 == y2 for x1, y1, x2, y2 in boxes):
         notes.add("Some boxes have no area, so nothing can match them", place)

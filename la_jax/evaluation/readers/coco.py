@@ -43,7 +43,7 @@ def _by_id(rows: list[tuple[str, Record]], problems: Findings) -> dict[Id, Recor
     records: dict[Id, Record] = {}
     for place, record in rows:
         with problems.at(place):
-            if records.setdefault(fields.id_key(record.get("id")), record) is not record:
+            if records.setdefault(fields.key(record.get("id")), record) is not record:
                 raise Invalid("id is used twice")
     return records
 
@@ -53,7 +53,7 @@ def _join(document: Record, problems: Findings) -> list[_Image]:
     images = {key: _Image(record) for key, record in records.items()}
     for place, record in _table(document, "annotations", "annotation", problems):
         with problems.at(place):
-            image = images.get(fields.id_key(record.get("image_id"), "image_id"))
+            image = images.get(fields.key(record.get("image_id"), "image_id"))
             if image is None:
                 raise Invalid("image_id names no image")
             image.annotations.append((place, record, _target(record)))
@@ -66,7 +66,7 @@ def _target(record: Record) -> Target:
         fields.xywh(record.get("bbox"), "bbox"),
         crowd=fields.flag(record.get("iscrowd"), "iscrowd"),
         area=None if area in (None, "") else fields.number(area, "area"),
-        id=None if number is None else fields.id_key(number),
+        id=None if number is None else fields.key(number),
     )
 
 
@@ -74,7 +74,9 @@ def _sample(record: Record, task: Task, truth: dict[str, list[Target]], **more: 
     url = record.get("coco_url")
     url_name = ""
     if isinstance(url, str) and url.strip():
-        url_name = "/".join(fields.file_name(unquote(url), "coco_url").split("/")[-2:])
+        url_name = "/".join(
+            fields.file_name(unquote(url.partition("?")[0]), "coco_url").split("/")[-2:]
+        )
     return Sample(
         id=fields.identifier(record["id"], "id"),
         file_name=fields.file_name(record.get("file_name") or url_name or None, "file_name"),
@@ -82,7 +84,7 @@ def _sample(record: Record, task: Task, truth: dict[str, list[Target]], **more: 
         labels=tuple(truth),
         truth={label: tuple(targets) for label, targets in truth.items()},
         size=fields.size(record),
-        url_name=url_name.partition("?")[0],
+        url_name=url_name,
         **more,
     )
 
@@ -95,7 +97,7 @@ def _read_instances(
     rank = {name: position for position, name in enumerate(dict.fromkeys(names.values()))}
 
     def named(image: Record, name: str) -> frozenset[str]:
-        keys = (fields.id_key(value, name) for value in fields.optional_sequence(image, name))
+        keys = (fields.key(value, name) for value in fields.optional_sequence(image, name))
         return frozenset(names[key] for key in keys if key in names)
 
     samples = []
@@ -104,7 +106,7 @@ def _read_instances(
         truth: dict[str, list[Target]] = {}
         for place, record, target in image.annotations:
             with problems.at(place):
-                key = fields.id_key(record.get("category_id"), "category_id")
+                key = fields.key(record.get("category_id"), "category_id")
                 if key not in names:
                     raise Invalid("category_id names no category")
                 truth.setdefault(names[key], []).append(target)

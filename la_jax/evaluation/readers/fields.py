@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from la_jax.errors import DatasetError
-from la_jax.evaluation.dataset import Box, Id
+from la_jax.evaluation.dataset import Box, Id, id_key
 
 MAX_NUMBER = 1e15  # products of two stay finite
 
 _PLACES_SHOWN = 10
-_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -110,10 +109,8 @@ def identifier(value: Any, name: str) -> Id:
     return verbatim(value, name) if isinstance(value, str) else value
 
 
-def id_key(value: Any, name: str = "id") -> Id:
-    """What ids are joined on: 7, 7.0 and "7" are one."""
-    found = identifier(value, name)
-    return int(found) if isinstance(found, str) and _WHOLE.fullmatch(found.strip()) else found
+def key(value: Any, name: str = "id") -> Id:
+    return id_key(identifier(value, name))
 
 
 def size(record: dict[str, Any]) -> tuple[int, int] | None:

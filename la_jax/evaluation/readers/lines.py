@@ -71,7 +71,7 @@ def _odvg_sample(number: int, record: Record, class_numbers: dict[str, Id]) -> S
     for entry in fields.sequence(fields.mapping(record.get(part), part).get(entries), entries):
         label = fields.text(fields.mapping(entry, f"one of {entries}").get(name), name)
         if detection and entry.get("label") is not None:
-            class_numbers.setdefault(label_key(label), fields.id_key(entry["label"], "label"))
+            class_numbers.setdefault(label_key(label), fields.key(entry["label"], "label"))
         boxes = fields.sequence(entry.get("bbox"), "bbox")
         targets = truth.setdefault(spellings.setdefault(label_key(label), label), [])
         for box in boxes if all(isinstance(box, list) for box in boxes) else [boxes]:

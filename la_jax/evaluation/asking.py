@@ -1,0 +1,141 @@
+"""Putting a set's questions to a model, and reading its answers into outcomes."""
+
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
+
+from la_jax.errors import LaJaxError, PictureError
+from la_jax.evaluation.dataset import Dataset, Sample
+from la_jax.evaluation.outcomes import Answer, Outcome, Prediction
+from la_jax.evaluation.paper_parser import parse_like_paper
+from la_jax.evaluation.pictures import Framed, load_picture
+from la_jax.evaluation.questions import Question, Settings, questions
+from la_jax.prompts import Query
+from la_jax.result import Result
+
+if TYPE_CHECKING:
+    from la_jax.locator import Locator
+
+
+@dataclass
+class _Open:
+    """A sample whose questions are on their way through the model."""
+
+    position: int
+    unanswered: deque[Question] = field(default_factory=deque)
+    size: tuple[int, int] = (0, 0)
+    notes: tuple[str, ...] = ()
+    picture_bytes: int = 0
+    error: str = ""
+    predictions: list[Prediction] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+
+    def take(self, result: Result | LaJaxError, settings: Settings) -> None:
+        question = self.unanswered.popleft()
+        if isinstance(result, LaJaxError):
+            self.error = str(result)
+            return
+        self.answers.append(Answer(question.prompt.text, result.answer, result.stop_reason))
+        found = _predictions(result, self.size)
+        if settings.protocol == "paper":
+            found = _reparsed(result.answer, self.size, found)
+        if question.names_answer:
+            found = [p._replace(label=question.labels[0]) for p in found if not p.is_box]
+        self.predictions += found
+
+    def close(self, seconds: float) -> Outcome:
+        if self.error:
+            return Outcome(seconds=seconds, error=self.error)
+        predictions, answers = tuple(self.predictions), tuple(self.answers)
+        return Outcome(predictions, answers, seconds, self.picture_bytes, self.notes)
+
+
+def ask_samples(
+    locator: "Locator",
+    dataset: Dataset,
+    positions: Iterable[int],
+    files: Mapping[str, Path],
+    settings: Settings,
+    batch_size: int | None = None,
+) -> Iterator[tuple[int, Outcome]]:
+    """Each sample's outcome as soon as it is known. Neighbours with one picture encode it once."""
+    waiting: deque[_Open] = deque()
+    clock = time.perf_counter()
+
+    def frame(position: int) -> tuple[str, tuple[int, int] | None]:
+        return dataset.samples[position].file_name, dataset.samples[position].size
+
+    def items() -> Iterator[tuple[Image.Image, Query, int]]:
+        for (name, _), group in groupby(positions, key=frame):
+            picture: Framed | None = None
+            for position in group:
+                sample, entry = dataset.samples[position], _Open(position)
+                waiting.append(entry)
+                if not (asked := questions(dataset, sample, settings)):
+                    continue
+                try:
+                    picture = picture or load_picture(sample, files.get(name))
+                except PictureError as error:
+                    entry.error = str(error)
+                    continue
+                entry.unanswered, entry.size, entry.notes = (
+                    deque(asked),
+                    picture.size,
+                    picture.notes,
+                )
+                entry.picture_bytes = files[name].stat().st_size
+                for number, question in enumerate(asked):
+                    yield picture.image, question.prompt, _sampling_index(sample, number)
+
+    def finished() -> Iterator[tuple[int, Outcome]]:
+        nonlocal clock
+        while waiting and not waiting[0].unanswered:
+            entry, before, clock = waiting.popleft(), clock, time.perf_counter()
+            yield entry.position, entry.close(clock - before)
+
+    for result in locator.ask_many(items(), batch_size, **asdict(settings.options)):
+        yield from finished()  # samples that had nothing to ask
+        waiting[0].take(result, settings)
+        yield from finished()
+    yield from finished()
+
+
+def _sampling_index(sample: Sample, question: int) -> int:
+    """A question draws the same random numbers in whichever process and order it is asked."""
+    return zlib.crc32(f"{sample.id}/{question}".encode()) >> 1
+
+
+def _predictions(result: Result, size: tuple[int, int]) -> list[Prediction]:
+    scale = np.divide(size, result.size)
+    boxes = zip(result.labels, result.xyxy * np.tile(scale, 2), result.confidence, strict=True)
+    points = zip(result.point_labels, result.points * scale, result.point_confidence, strict=True)
+    starts = [*result.box_starts, *result.point_starts]
+    # Three decimals lose nothing: a place is a whole number of thousandths of a side.
+    found = [Prediction(n, tuple(at.round(3).tolist()), float(c)) for n, at, c in (*boxes, *points)]
+    return [found[index] for index in np.argsort(starts)]
+
+
+def _reparsed(answer: str, size: tuple[int, int], ours: list[Prediction]) -> list[Prediction]:
+    """The paper's reading of an answer. It has no scores, so each place takes that of our twin."""
+    twins = {count: [p for p in ours if len(p.place) == count] for count in (2, 4)}
+    places = {count: np.array([p.place for p in found]) for count, found in twins.items()}
+
+    def confidence(place: tuple[float, ...]) -> float:
+        if not twins[len(place)]:
+            return 0.0
+        nearest = np.abs(places[len(place)] - place).sum(axis=1).argmin()
+        return twins[len(place)][nearest].confidence
+
+    return [
+        Prediction(label, place, confidence(place))
+        for label, found in parse_like_paper(answer, *size).items()
+        for place in found
+    ]

@@ -1,0 +1,130 @@
+"""Whether two runs differ by more than the luck of the pictures: a paired bootstrap."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from la_jax.config import check_count
+from la_jax.errors import DatasetError
+from la_jax.evaluation.dataset import Dataset
+from la_jax.evaluation.evaluation import Evaluation
+from la_jax.evaluation.folder import RunFolder
+from la_jax.evaluation.outcomes import VERSION
+from la_jax.evaluation.readers import read_dataset
+from la_jax.evaluation.run import Progress
+from la_jax.evaluation.scorers import coco
+from la_jax.evaluation.scorers.matching import Weights
+from la_jax.evaluation.scores import Scores
+from la_jax.evaluation.tables import Table, notes_as_text
+from la_jax.files import write_text
+
+RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`figures[section][name]` has `first`, `second`, their `difference`, `low` and `high`."""
+
+    figures: dict[str, dict[str, dict[str, float]]]
+    pictures: int
+    resamples: int
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        content = {"version": VERSION, **asdict(self)}
+        write_text(Path(folder) / "comparison.json", json.dumps(content, indent=1) + "\n")
+
+    def __str__(self) -> str:
+        rows = [
+            [
+                f"{section} {name}",
+                *(f"{row[run]:.3f}" for run in ("first", "second")),
+                f"{row['difference']:+.3f}",
+                f"{row['low']:+.3f} to {row['high']:+.3f}",
+                "yes" if row["low"] > 0 or row["high"] < 0 else "no",
+            ]
+            for section, figures in self.figures.items()
+            for name, row in figures.items()
+        ]
+        table = Table(["", "first", "second", "difference", "95% interval", "clear"], rows)
+        note = (
+            f"Second minus first, on the {self.pictures} pictures that both runs have, resampled "
+            f"{self.resamples} times. A difference is clear if its interval leaves out 0."
+        )
+        return f"{table.as_text()}\n\n{notes_as_text([note])}"
+
+
+def compare(
+    first: Evaluation | str | PathLike[str],
+    second: Evaluation | str | PathLike[str],
+    dataset: Dataset | None = None,
+    *,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Compare two evaluations, or two runs' folders. Give `dataset` if its file has moved."""
+    check_count("resamples", resamples)
+    one, other = _paired(_opened(first, dataset), _opened(second, dataset))
+    pictures = len(one.dataset.pictures)
+    picture_of = np.zeros(len(one.dataset), int)
+    for picture, positions in enumerate(one.dataset.pictures.values()):
+        picture_of[positions] = picture
+
+    before, after = (_flat(scores, np.ones(len(picture_of))) for scores in (one, other))
+    names = [name for name in before if name in after]
+    random = np.random.default_rng(seed)
+    differences = []
+    rounds: Iterable[int] = range(resamples)
+    for _ in progress(rounds, total=resamples, unit="resample") if progress else rounds:
+        # Pictures are drawn, not samples: the expressions about one picture are not independent.
+        drawn = np.bincount(random.integers(pictures, size=pictures), minlength=pictures)
+        a, b = (_flat(scores, drawn[picture_of].astype(float)) for scores in (one, other))
+        differences.append([b[name] - a[name] for name in names])
+
+    figures: dict[str, dict[str, dict[str, float]]] = {}
+    intervals = np.percentile(differences, [2.5, 97.5], axis=0).T.tolist()
+    for name, (low, high) in zip(names, intervals, strict=True):
+        values = {"first": before[name], "second": after[name]}
+        values |= {"difference": after[name] - before[name], "low": low, "high": high}
+        figures.setdefault(name[0], {})[name[1]] = values
+    return Comparison(figures, pictures, resamples)
+
+
+def _opened(run: Evaluation | str | PathLike[str], dataset: Dataset | None) -> Evaluation:
+    if isinstance(run, Evaluation):
+        return run
+    folder = RunFolder(run)
+    record = folder.record()
+    if dataset is None and Path(record["annotations"]).is_file():
+        dataset = read_dataset(record["annotations"])
+    if dataset is None or dataset.digest != record["identity"].get("set"):
+        raise DatasetError(
+            f"{folder.path} is a run on {record['annotations']} as that file was then: "
+            "give those annotations with --annotations."
+        )
+    outcomes = folder.outcomes(dataset, record["identity"])
+    part = replace(dataset, samples=tuple(dataset.samples[p] for p in sorted(outcomes)))
+    return Evaluation(part, [outcomes[position] for position in sorted(outcomes)])
+
+
+def _paired(*runs: Evaluation) -> list[Scores]:
+    """Each run's scores on the samples that all have."""
+    shared = [key for key in runs[0].dataset.positions if key in runs[1].dataset.positions]
+    parts = []
+    for run in runs:
+        positions = [run.dataset.positions[key] for key in shared]
+        part = replace(run.dataset, samples=tuple(run.dataset.samples[p] for p in positions))
+        parts.append(Scores(part, [run.outcomes[position] for position in positions]))
+    if not shared or parts[0].dataset.digest != parts[1].dataset.digest:
+        raise DatasetError("The runs are on different samples: compare two runs on one set.")
+    return parts
+
+
+def _flat(scores: Scores, weights: Weights) -> dict[tuple[str, str], float]:
+    sections = {"coco": coco.weighted_ap(scores.curves.values(), weights)} if scores.curves else {}
+    sections |= scores.own_figures(weights)
+    return {(s, name): value for s, figures in sections.items() for name, value in figures.items()}

@@ -1,0 +1,179 @@
+"""A set's outcomes, scored: the figures, the caveats that go with them, and their files."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from la_jax.evaluation import tables
+from la_jax.evaluation.dataset import BOX_TASKS, CLASS_TASKS, Dataset
+from la_jax.evaluation.outcomes import VERSION, Outcome
+from la_jax.evaluation.questions import Settings
+from la_jax.evaluation.readers.fields import Findings
+from la_jax.evaluation.report import render_report
+from la_jax.evaluation.scorers.matching import xywh
+from la_jax.evaluation.scores import Scores, Sections
+from la_jax.files import write_text
+from la_jax.result import label_key
+
+SAVED_FILES = ("metrics.json", "results.json", "report.html")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Evaluation:
+    """One outcome for each sample of a set. Printing it gives the table of figures."""
+
+    dataset: Dataset
+    outcomes: Sequence[Outcome]
+    source: str = ""  # the model, or the file of predictions
+    settings: Settings | None = None  # None if the predictions were made elsewhere
+    limited: bool = False  # only a part of the set was taken
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """What metrics.json holds. Figures are fractions."""
+        figures = self._scores.figures()
+        return {
+            "version": VERSION,
+            **figures,
+            "groups": self._groups(figures),
+            "classes": self._scores.by_class(),
+            "counts": self._counts(),
+            "speed": self._speed(),
+            "settings": self.settings and self.settings.to_dict(),
+            "failed": [
+                {"id": sample.id, "image": sample.file_name, "error": outcome.error}
+                for sample, outcome in zip(self.dataset.samples, self.outcomes, strict=True)
+                if outcome.error
+            ],
+            "notes": [*self._caveats(), *self._assumptions()],
+        }
+
+    @property
+    def score(self) -> float:
+        """One figure to choose a model by: strict `f1@mean`, point `f1` or GUI `accuracy`."""
+        strict = self._scores.own_figures().get("strict", {})
+        return next((strict[name] for name in ("f1@mean", "f1", "accuracy") if name in strict), 0.0)
+
+    def coco_results(self) -> list[dict[str, Any]]:
+        """The boxes in COCO's results format. A label that is no category has no place in it."""
+        ids = {label_key(name): id for id, name in reversed(list(self.dataset.categories.items()))}
+        results = []
+        for sample, outcome in zip(self.dataset.samples, self.outcomes, strict=True):
+            for box in outcome.predictions if sample.task in BOX_TASKS else ():
+                named: dict[str, Any] = {"category_id": 1, "phrase": box.label}
+                if sample.task in CLASS_TASKS:
+                    named = {"category_id": ids.get(label_key(box.label))}
+                if box.is_box and named["category_id"] is not None:
+                    place = {"bbox": xywh(box.place), "score": box.confidence}
+                    results.append({"image_id": sample.id, **named, **place})
+        return results
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write metrics.json, results.json and report.html."""
+        metrics, results, report = (Path(folder) / name for name in SAVED_FILES)
+        write_text(metrics, json.dumps(self.metrics, indent=1) + "\n")
+        write_text(results, json.dumps(self.coco_results()) + "\n")
+        write_text(report, render_report(self._scores, self.metrics, self.source))
+
+    def __str__(self) -> str:
+        parts = [table.as_text() for table in tables.summary(self.metrics)]
+        return "\n\n".join([*parts, tables.notes_as_text(self.metrics["notes"])])
+
+    def __repr__(self) -> str:
+        return f"<Evaluation of {len(self.dataset)} samples: score {self.score:.3f}>"
+
+    @cached_property
+    def _scores(self) -> Scores:
+        return Scores(self.dataset, self.outcomes)
+
+    def _groups(self, whole: Sections) -> dict[str, Sections]:
+        """The paper scores each `task_name` and `dataset_name` apart."""
+        members = defaultdict(list)
+        for position, sample in enumerate(self.dataset.samples):
+            if sample.group:
+                members[sample.group].append(position)
+        groups = {}
+        for name, positions in members.items():
+            if len(positions) == len(self.dataset):
+                return {name: whole}
+            part = replace(self.dataset, samples=tuple(self.dataset.samples[p] for p in positions))
+            groups[name] = Scores(part, [self.outcomes[p] for p in positions]).figures()
+        return groups
+
+    def _counts(self) -> dict[str, int]:
+        predictions = [p for outcome in self.outcomes for p in outcome.predictions]
+        boxes = sum(prediction.is_box for prediction in predictions)
+        answers = Counter(answer.stop_reason for o in self.outcomes for answer in o.answers)
+        return {
+            "pictures": len(self.dataset.pictures),
+            "samples": len(self.dataset),
+            "objects": sum(not t.crowd for s in self.dataset.samples for t in s.targets),
+            "boxes": boxes,
+            "points": len(predictions) - boxes,
+            "answers": answers.total(),
+            "truncated_answers": answers["length"],
+            "repeating_answers": sum(a.repeats for o in self.outcomes for a in o.answers),
+            "unknown_labels": self._scores.unknown_labels,
+            "failed_samples": sum(bool(outcome.error) for outcome in self.outcomes),
+        }
+
+    def _speed(self) -> dict[str, float]:
+        """Of one process, compilation included."""
+        if not (seconds := sum(outcome.seconds for outcome in self.outcomes)):
+            return {}
+        pairs = zip(self.dataset.samples, self.outcomes, strict=True)
+        pictures = {sample.file_name for sample, outcome in pairs if outcome.answers}
+        boxes = sum(p.is_box for outcome in self.outcomes for p in outcome.predictions)
+        return {
+            "seconds": seconds,
+            "pictures_per_second": len(pictures) / seconds,
+            "boxes_per_second": boxes / seconds,
+        }
+
+    def _caveats(self) -> Iterator[str]:
+        """What the figures can and cannot be compared with."""
+        settings, has_classes = self.settings, any(s.task == "detect" for s in self.dataset.samples)
+        if settings is None:
+            yield (
+                "These predictions were made elsewhere. Their figures compare with the published "
+                "table only if they followed the paper's protocol, and their AP with detectors' "
+                "only if every class was asked for."
+            )
+        elif departures := settings.departures(self.dataset) + ["limit"] * self.limited:
+            cause = f"these are not the paper's: {', '.join(departures)}"
+            cause = cause if settings.protocol == "paper" else "--protocol paper was not used"
+            yield f"These figures are not comparable with the published table: {cause}."
+        else:
+            yield "The paper's protocol was followed. It samples, so figures vary with the seed."
+        if any(sample.from_coco for sample in self.dataset.samples):
+            yield (
+                "The published COCO and LVIS figures come from another scorer than these records "
+                "get: give the standard annotation JSON with --annotations."
+            )
+        if settings and has_classes and settings.classes == "present":
+            yield (
+                "Each picture was asked only for the classes present in it, as in the paper. "
+                "AP from present classes only is not comparable with detectors': use --classes all."
+            )
+        elif settings and settings.classes == "all":
+            yield f"Each picture was asked for all {len(self.dataset.classes)} classes."
+        if self.dataset.layout == "lvis":
+            yield "\"coco\" follows COCO's rules, which ignore LVIS's lists: it is not LVIS AP."
+        confidences = {p.confidence for outcome in self.outcomes for p in outcome.predictions}
+        if len(confidences) == 1 and self._scores.box_cells:
+            yield "All predictions have the same score, so AP depends on the order of the pictures."
+
+    def _assumptions(self) -> list[str]:
+        found = Findings()
+        for name, positions in self.dataset.pictures.items():
+            outcomes = [self.outcomes[position] for position in positions]
+            for note in dict.fromkeys(note for outcome in outcomes for note in outcome.notes):
+                found.add(note, name)
+            if any(outcome.error for outcome in outcomes):
+                found.add("Samples that could not be answered count as misses", name)
+        return [f"{note}." for note in (*self.dataset.notes, *found.lines())]

@@ -1,0 +1,153 @@
+"""A run's folder: what it is a run of, and its answers so far, safe against any interruption."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from la_jax.errors import DatasetError, OutputError
+from la_jax.evaluation.dataset import Dataset, Id
+from la_jax.evaluation.outcomes import VERSION, Outcome, check_version
+from la_jax.evaluation.readers import fields
+from la_jax.files import cannot_write, check_writable, write_text
+
+log = logging.getLogger("la_jax.evaluation")
+
+Identity = Mapping[str, Any]  # all that decides the answers: the set, the model, the settings
+
+
+def stamp(identity: Identity) -> str:
+    """Every line carries this, so that no answer of another run can slip in."""
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
+
+
+class RunFolder:
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path)
+        self.record_file = self.path / "run.json"
+        self.predictions_file = self.path / "predictions.jsonl"
+
+    def record(self) -> dict[str, Any]:
+        try:
+            record = fields.mapping(json.loads(self.record_file.read_bytes()), "it")
+            check_version(record, self.record_file)
+            fields.mapping(record.get("identity"), "identity")
+            fields.text(record.get("annotations"), "annotations")
+        except (OSError, ValueError, RecursionError, fields.Invalid) as error:
+            raise DatasetError(
+                f"{self.path} has no readable run.json, so it is not a run's folder: name another."
+            ) from error
+        return record
+
+    def check(self, identity: Identity) -> None:
+        """Refuse to add to answers that were made under anything else than `identity` says."""
+        check_writable(self.record_file)
+        if not any(file.stat().st_size for file in self._journals()):
+            return
+        before = self.record()["identity"]
+        if ("protocol" in before) != ("protocol" in identity):
+            kind = "a model's answers" if "protocol" in before else "predictions made elsewhere"
+            raise OutputError(f"{self.path} holds {kind}: choose another --output.")
+        changes = [
+            f"another {name}"
+            if name in ("set", "model")
+            else f"{name} {before.get(name)}, not {now}"
+            for name, now in identity.items()
+            if before.get(name) != now
+        ]
+        if changes:
+            raise OutputError(
+                f"{self.path} holds a run with {'; '.join(changes)}: repeat its command to resume "
+                "it, or choose another --output."
+            )
+
+    def begin(self, identity: Identity, dataset: Dataset, source: str) -> None:
+        record = {
+            "version": VERSION,
+            "source": source,
+            "annotations": str(dataset.path and dataset.path.resolve()),
+            "identity": identity,
+        }
+        write_text(self.record_file, json.dumps(record, indent=1) + "\n")
+
+    def outcomes(self, dataset: Dataset, identity: Identity) -> dict[int, Outcome]:
+        """By the position of their sample. An answer beats a failure, whichever came first."""
+        found: dict[int, Outcome] = {}
+        for key, outcome in self._lines(stamp(identity)):
+            position = dataset.positions.get(key)
+            if position is not None and (position not in found or found[position].error):
+                found[position] = outcome
+        return found
+
+    @contextlib.contextmanager
+    def journal(self, process: int | None) -> Iterator[Callable[[str], None]]:
+        """A function that appends a line to this process's file, and hands it to the system."""
+        part = self.path / f"predictions.part{process}.jsonl"
+        path = self.predictions_file if process is None else part
+
+        def append(line: str) -> None:
+            data = line.encode()
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except OSError as error:
+                raise cannot_write(path, error) from error
+
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(path.open("ab", buffering=0))
+                self._lock(file)
+                file.truncate(path.read_bytes().rfind(b"\n") + 1)  # drop a line cut short
+            except OSError as error:
+                raise cannot_write(path, error) from error
+            yield append
+
+    def merge(self, dataset: Dataset, outcomes: Mapping[int, Outcome], identity: Identity) -> None:
+        """Leave a single file, in the order of the set."""
+        run = stamp(identity)
+        lines = (outcomes[p].to_line(dataset.samples[p], run) for p in sorted(outcomes))
+        write_text(self.predictions_file, "".join(lines))
+        for file in self._journals():
+            if file != self.predictions_file:
+                file.unlink(missing_ok=True)
+
+    def _journals(self) -> list[Path]:
+        return sorted(
+            [*self.path.glob("predictions.jsonl"), *self.path.glob("predictions.part*.jsonl")]
+        )
+
+    def _lines(self, run: str) -> Iterator[tuple[Id, Outcome]]:
+        for file in self._journals():
+            *whole, _cut_short = file.read_bytes().split(b"\n")
+            for number, line in enumerate(whole, 1):
+                try:
+                    record = fields.mapping(json.loads(line), "the line")
+                    key, outcome = fields.key(record.get("id")), Outcome.from_record(record)
+                except (ValueError, RecursionError, fields.Invalid):
+                    log.warning("Line %d of %s is damaged, and counts as unanswered.", number, file)
+                    continue
+                if record.get("run") != run:
+                    raise OutputError(
+                        f"Line {number} of {file} comes from another model, set or setting: "
+                        "give all processes the same command, and a new --output."
+                    )
+                yield key, outcome
+
+    def _lock(self, file: BinaryIO) -> None:
+        if sys.platform == "win32":
+            return
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise OutputError(
+                f"Another command is writing to {self.path}: wait, or choose another --output."
+            ) from error
+        except OSError:
+            pass  # some cluster file systems have no locks, and a doubled line does no harm

@@ -1,0 +1,99 @@
+"""What came of asking about one sample, and its line in a run's predictions.jsonl."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from la_jax.errors import DatasetError
+from la_jax.evaluation.dataset import Sample
+from la_jax.evaluation.readers import fields
+
+VERSION = 1  # of every file in a run's folder
+
+_SAME_PLACE_TWICE = re.compile(r"(<box>(?:<\d+>){2,4}</box>)\1")
+
+
+class Prediction(NamedTuple):
+    label: str
+    place: tuple[float, ...]  # (x1, y1, x2, y2) or (x, y), in the annotated frame
+    confidence: float = 1.0
+
+    @property
+    def is_box(self) -> bool:
+        return len(self.place) == 4
+
+
+class Answer(NamedTuple):
+    question: str
+    answer: str
+    stop_reason: str
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it gave one place twice in a row. The guard ends an answer there."""
+        return self.stop_reason == "repetition" or bool(_SAME_PLACE_TWICE.search(self.answer))
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    predictions: tuple[Prediction, ...] = ()
+    answers: tuple[Answer, ...] = ()
+    seconds: float = 0.0
+    picture_bytes: int = 0  # to notice a picture being swapped between two starts of a run
+    notes: tuple[str, ...] = ()
+    error: str = ""  # why the sample could not be answered
+
+    def to_line(self, sample: Sample, run: str) -> str:
+        predictions = [
+            {"label": p.label, "box" if p.is_box else "point": p.place, "score": p.confidence}
+            for p in self.predictions
+        ]
+        record = {
+            "version": VERSION,
+            "run": run,
+            "id": sample.id,
+            "image": sample.file_name,
+            "predictions": predictions,
+            "answers": [answer._asdict() for answer in self.answers],
+            "seconds": round(self.seconds, 6),
+            "picture_bytes": self.picture_bytes,
+            "notes": self.notes,
+            "error": self.error,
+        }
+        return json.dumps(record) + "\n"
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Outcome":
+        check_version(record, "A line of predictions")
+        notes = fields.optional_sequence(record, "notes")
+        return cls(
+            tuple(map(_prediction, fields.sequence(record.get("predictions"), "predictions"))),
+            tuple(map(_answer, fields.optional_sequence(record, "answers"))),
+            fields.number(record.get("seconds", 0), "seconds"),
+            int(fields.number(record.get("picture_bytes", 0), "picture_bytes")),
+            tuple(fields.text(note, "a note") for note in notes),
+            fields.verbatim(record.get("error", ""), "error"),
+        )
+
+
+def check_version(record: dict[str, Any], subject: object) -> None:
+    if (version := fields.number(record.get("version"), "version")) > VERSION:
+        raise DatasetError(
+            f"{subject} has format version {version:g}, but this la_jax reads up to {VERSION}: "
+            "upgrade la_jax."
+        )
+
+
+def _prediction(value: Any) -> Prediction:
+    record = fields.mapping(value, "a prediction")
+    return Prediction(
+        fields.verbatim(record.get("label"), "label"),
+        fields.numbers(record.get("box", record.get("point")), "a box or point", (2, 4)),
+        fields.number(record.get("score"), "score"),
+    )
+
+
+def _answer(value: Any) -> Answer:
+    record = fields.mapping(value, "an answer")
+    return Answer(*(fields.verbatim(record.get(name), name) for name in Answer._fields))

@@ -1,0 +1,114 @@
+"""Predictions made elsewhere: COCO results, the paper's JSONL, or another run's."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from la_jax.errors import DatasetError
+from la_jax.evaluation.dataset import EXPRESSION_TASKS, Dataset, Sample
+from la_jax.evaluation.outcomes import Outcome, Prediction
+from la_jax.evaluation.readers import fields
+from la_jax.evaluation.readers.fields import Findings, Invalid
+from la_jax.evaluation.readers.json_file import Records, read_records
+from la_jax.evaluation.readers.lines import paper_file_name, paper_sample
+
+_REMEDY = "Mend those, or give the annotations that the predictions were made for."
+
+
+def read_predictions(path: Path, dataset: Dataset) -> list[Outcome]:
+    """One outcome for each of the set's samples; an empty one where the file says nothing."""
+    records = read_records(path)
+    keys = {key for _, record in records if isinstance(record, dict) for key in record}
+    problems = Findings()
+    if "extracted_predictions" in keys:
+        found = _read_paper(records, dataset, problems)
+    elif {"version", "predictions"} <= keys:
+        found = _read_run(records, dataset, problems)
+    elif "image_id" in keys or not records:
+        found = _read_results(records, dataset, problems)
+    else:
+        raise DatasetError(
+            f"{path} holds no predictions: give a COCO results list (with image_id and bbox), "
+            "the paper's JSONL (with extracted_predictions) or a run's predictions.jsonl."
+        )
+    problems.refuse_any(path, _REMEDY)
+    return [found.get(position, Outcome()) for position in range(len(dataset))]
+
+
+def _read_run(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:
+    found = {}
+    for place, value in records:
+        with problems.at(place):
+            record = fields.mapping(value, "the record")
+            outcome = Outcome.from_record(record)
+            position = _position(dataset, record, "id")
+            if record.get("image") != dataset.samples[position].file_name:
+                raise Invalid("the annotations have another picture under this id")
+            found[position] = outcome
+    return found
+
+
+def _read_results(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:
+    names = {fields.key(key): name for key, name in dataset.categories.items()}
+    found = defaultdict(list)
+    for place, value in records:
+        with problems.at(place):
+            record = fields.mapping(value, "the record")
+            position = _position(dataset, record, "image_id")
+            task = dataset.samples[position].task
+            if task == "detect":
+                key = fields.key(record.get("category_id"), "category_id")
+                label = names.get(key, f"(category {key})")
+            else:
+                unlabelled = "" if task in EXPRESSION_TASKS else None
+                label = fields.verbatim(record.get("phrase", unlabelled), "phrase")
+            box = fields.xywh(record.get("bbox"), "bbox")
+            score = fields.number(record.get("score", 1), "score")
+            found[position].append(Prediction(label, box, score))
+    return {position: Outcome(tuple(predictions)) for position, predictions in found.items()}
+
+
+def _position(dataset: Dataset, record: dict[str, Any], name: str) -> int:
+    position = dataset.positions.get(fields.key(record.get(name), name))
+    if position is None:
+        raise Invalid(f"{name} names no annotated image")
+    return position
+
+
+def _read_paper(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:
+    """These lines have no ids. They are joined on the picture, and on the question if need be."""
+    by_question = dataset.layout == "paper" or len(dataset.pictures) < len(dataset)
+
+    def keys(name: str, sample: Sample | None) -> list[Hashable]:
+        question = tuple(sample.truth) if sample and by_question else ()
+        return [(name, question), (None, name.rpartition("/")[2], question)]
+
+    candidates = defaultdict(list)
+    for position, sample in enumerate(dataset.samples):
+        for key in {*keys(sample.file_name, sample), *keys(sample.url_name, sample)}:
+            candidates[key].append(position)
+    found: dict[int, Outcome] = {}
+    for place, value in records:
+        with problems.at(place):
+            record = fields.mapping(value, "the record")
+            asked = paper_sample(0, record) if by_question else None
+            full, base = keys(paper_file_name(record), asked)
+            positions = candidates[full] or candidates[base]
+            if len({dataset.samples[position].file_name for position in positions}) != 1:
+                raise Invalid("no annotated image, or more than one, has this name and question")
+            # Repeats fill the samples that are alike in turn, and after that the last line wins.
+            position = next((p for p in positions if p not in found), positions[-1])
+            found[position] = _paper_outcome(record)
+    return found
+
+
+def _paper_outcome(record: dict[str, Any]) -> Outcome:
+    extracted = fields.mapping(record.get("extracted_predictions"), "extracted_predictions")
+    return Outcome(
+        tuple(
+            Prediction(fields.verbatim(label, "a label"), fields.numbers(item, "a place", (2, 4)))
+            for label, items in extracted.items()
+            for item in fields.sequence(items, "an entry of extracted_predictions")
+        )
+    )

@@ -1,0 +1,202 @@
+"""Evaluating a model, in a way that can be resumed and shared; and scoring what others made."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from la_jax.config import check_count
+from la_jax.errors import DatasetError, OptionError, OutputError
+from la_jax.evaluation.asking import ask_samples
+from la_jax.evaluation.dataset import Dataset
+from la_jax.evaluation.evaluation import SAVED_FILES, Evaluation
+from la_jax.evaluation.folder import RunFolder, stamp
+from la_jax.evaluation.outcomes import Outcome
+from la_jax.evaluation.pictures import check_pictures
+from la_jax.evaluation.processes import Processes
+from la_jax.evaluation.questions import Settings
+from la_jax.evaluation.readers import read_dataset
+from la_jax.evaluation.readers.fields import listed
+from la_jax.evaluation.readers.predictions import read_predictions
+
+if TYPE_CHECKING:
+    from la_jax.locator import Locator
+
+log = logging.getLogger("la_jax.evaluation")
+
+Progress = Callable[..., Iterable[Any]]  # called as tqdm is: (iterable, total=, unit=)
+
+
+def evaluate(
+    locator: "Locator",
+    dataset: Dataset,
+    output: str | PathLike[str] | None = None,
+    *,
+    batch_size: int | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Evaluation:
+    """Ask a model about a set, and score it. With `output`, keep the run there and resume it.
+
+    `settings` are `limit`, `protocol`, `classes`, `classes_per_query` and the fields of `Options`.
+    """
+    run = Run(dataset, output, **settings)
+    run.answer(locator, batch_size=batch_size, progress=progress)
+    return run.finish()
+
+
+def score(
+    predictions: str | PathLike[str],
+    dataset: Dataset | None = None,
+    output: str | PathLike[str] | None = None,
+    *,
+    limit: int | None = None,
+) -> Evaluation:
+    """Score a file of predictions. The paper's JSONL holds its own truth, and needs no set."""
+    path = Path(predictions)
+    whole = read_dataset(path) if dataset is None else dataset
+    outcomes = read_predictions(path, whole)
+    part = whole.first(limit)
+    kept = {p: outcomes[p] for name in part.pictures for p in whole.pictures[name]}
+    evaluation = Evaluation(part, [kept[position] for position in sorted(kept)], path.name)
+    if output is not None:
+        folder, identity = RunFolder(output), {"set": whole.digest}
+        _protect(folder, path, whole.path)
+        folder.check({})
+        folder.begin(identity, whole, path.name)
+        folder.merge(whole, kept, identity)
+        evaluation.save(output)
+    return evaluation
+
+
+class Run:
+    """`evaluate` in its three steps. Making a run checks all that needs no model."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        output: str | PathLike[str] | None = None,
+        *,
+        limit: int | None = None,
+        **settings: Any,
+    ) -> None:
+        self._whole, self._part = dataset, dataset.first(limit)
+        self._settings = Settings.choose(dataset, **settings)
+        self._files = check_pictures(self._part)
+        self._folder = None if output is None else RunFolder(output)
+        self._outcomes: dict[int, Outcome] = {}  # by position in the whole set
+        self._identity: dict[str, Any] = {}
+        self._source = ""
+        if self._folder:
+            self._identity = {"set": dataset.digest, **self._settings.to_dict()}
+            _protect(self._folder, dataset.path)
+            self._folder.check(self._identity)
+
+    def answer(
+        self,
+        locator: "Locator",
+        *,
+        batch_size: int | None = None,
+        progress: Progress | None = None,
+        processes: Processes = Processes(),  # noqa: B008 (it is frozen)
+    ) -> None:
+        """Answer what is left of this process's share. Samples that failed are tried again."""
+        if batch_size is not None:
+            check_count("batch_size", batch_size)
+        if processes.count > 1 and not self._folder:
+            raise OptionError("Several processes need a folder to share: give an output.")
+        self._source = f"{_name(locator)}; {locator.backend}"
+        if self._folder:
+            self._resume(self._folder, locator)
+        # Shares do not depend on what is done, so the processes need not agree on that.
+        share = self._positions(list(self._part.pictures)[processes.index :: processes.count])
+        left = [p for p in share if p not in self._outcomes or self._outcomes[p].error]
+        if len(left) < len(share):
+            log.info("Resuming: %d of %d samples are answered.", len(share) - len(left), len(share))
+        own = processes.index if processes.count > 1 else None
+        run = stamp(self._identity)
+        with self._folder.journal(own) if self._folder else nullcontext() as append:
+            answers: Iterable[tuple[int, Outcome]] = ask_samples(
+                locator, self._whole, left, self._files, self._settings, batch_size
+            )
+            if progress:
+                answers = progress(answers, total=len(left), unit="sample")
+            for position, outcome in answers:
+                sample = self._whole.samples[position]
+                self._outcomes[position] = outcome
+                if append:
+                    append(outcome.to_line(sample, run))
+                if outcome.error and sample.file_name in self._files:  # the missing were listed
+                    log.warning("Sample %s counts as a miss: %s", sample.id, outcome.error)
+
+    def finish(self) -> Evaluation:
+        """Merge every process's answers, score them, and write the figures and the report."""
+        if self._folder:
+            self._outcomes = self._folder.outcomes(self._whole, self._identity)
+        positions = sorted(self._positions(self._part.pictures))
+        if missing := [
+            str(self._whole.samples[p].id) for p in positions if p not in self._outcomes
+        ]:
+            raise DatasetError(
+                f"{len(missing)} samples have no answer yet ({listed(missing)}): "
+                "run the same command again, on a folder that all processes share."
+            )
+        outcomes = [self._outcomes[position] for position in positions]
+        errors = [outcome.error for outcome in outcomes if outcome.error]
+        if errors and not any(outcome.answers for outcome in outcomes):
+            raise DatasetError(f"No sample could be answered. The first: {errors[0]}")
+        limited = len(self._part) < len(self._whole)
+        evaluation = Evaluation(self._part, outcomes, self._source, self._settings, limited)
+        if self._folder:
+            self._folder.merge(self._whole, self._outcomes, self._identity)
+            evaluation.save(self._folder.path)
+        return evaluation
+
+    def _positions(self, pictures: Iterable[str]) -> list[int]:
+        return [position for name in pictures for position in self._whole.pictures[name]]
+
+    def _resume(self, folder: RunFolder, locator: "Locator") -> None:
+        vision, language = locator.config.vision, locator.config.language
+        self._identity |= {
+            "model": _digest(locator.files),
+            "arithmetic": f"{language.backend} with {vision.backend} vision",
+            "max_patches": vision.max_patches,
+        }
+        folder.check(self._identity)
+        folder.begin(self._identity, self._whole, self._source)
+        self._outcomes = folder.outcomes(self._whole, self._identity)
+        changed = {
+            name: None
+            for position, outcome in self._outcomes.items()
+            if (name := self._whole.samples[position].file_name) in self._files
+            and outcome.picture_bytes not in (0, self._files[name].stat().st_size)
+        }
+        if changed:
+            raise OutputError(
+                f"{folder.path} holds answers about other pictures ({listed(list(changed))}): "
+                "give the same --images, or choose another --output."
+            )
+
+
+def _protect(folder: RunFolder, *inputs: Path | None) -> None:
+    written = [folder.record_file, folder.predictions_file, *(folder.path / n for n in SAVED_FILES)]
+    for path in filter(None, inputs):
+        if path.resolve() in [file.resolve() for file in written]:
+            raise OutputError(f"The run would write over {path}: choose another --output.")
+
+
+def _name(locator: "Locator") -> str:
+    first = Path(locator.files[0])
+    return first.name if first.suffix == ".gguf" else f"{first.parent.name}/"
+
+
+def _digest(files: Iterable[Path]) -> str:
+    """Of the content, so that a checkpoint may be moved but not retrained."""
+    digests = []
+    for path in files:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

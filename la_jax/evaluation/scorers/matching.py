@@ -1,0 +1,151 @@
+"""Pairing predictions with objects, which all scorers share."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from pycocotools import mask as coco_mask
+
+from la_jax.evaluation.dataset import Target
+from la_jax.evaluation.outcomes import Prediction
+
+# Written out, because a linspace gives 0.8999… and an IoU may lie exactly on a threshold.
+THRESHOLDS = (0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95)
+
+Weights = Float[np.ndarray, " samples"]
+Figures = dict[str, float]
+Scorer = Callable[[Weights], Figures]
+
+
+@dataclass(slots=True)
+class Cell:
+    """The objects and the predictions that one label has in one sample."""
+
+    sample: int
+    targets: list[Target] = field(default_factory=list)
+    predictions: list[Prediction] = field(default_factory=list)
+    exhaustive: bool = True  # if not, a prediction that matches nothing may still be right
+
+
+@dataclass(frozen=True)
+class Matches:
+    """One class's predictions over a set. One that is neither a hit nor false is ignored."""
+
+    sample: Int[np.ndarray, " predictions"]
+    hit: Bool[np.ndarray, "predictions thresholds"]
+    false: Bool[np.ndarray, "predictions thresholds"]
+    object_sample: Int[np.ndarray, " objects"]
+
+    @classmethod
+    def of(cls, cells: Sequence[Cell], judge: "Judge", thresholds: int = 10) -> "Matches":
+        empty = np.zeros((0, thresholds), bool)
+        verdicts = [(empty, empty), *(judge(cell) for cell in cells if cell.predictions)]
+        hit, false = map(np.concatenate, zip(*verdicts, strict=True))
+        samples = [cell.sample for cell in cells for _ in cell.predictions]
+        objects = [cell.sample for cell in cells for target in cell.targets if not target.crowd]
+        return cls(np.array(samples, int), hit, false, np.array(objects, int))
+
+    def objects(self, weights: Weights) -> float:
+        return float(weights[self.object_sample].sum())
+
+    def curve(self, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
+        """Precision and recall after each prediction, at each threshold."""
+        weight = weights[self.sample, None]
+        hits, false = (weight * self.hit).cumsum(axis=0), (weight * self.false).cumsum(axis=0)
+        return ratio(hits, hits + false), ratio(hits, self.objects(weights))
+
+
+Verdicts = tuple[np.ndarray, np.ndarray]  # a cell's rows of `Matches.hit` and `Matches.false`
+Judge = Callable[[Cell], Verdicts]
+
+
+def ratio(above: Any, below: Any) -> np.ndarray:
+    """A quotient of things that are not negative, and 0 where the divisor is."""
+    return np.asarray(above / np.where(np.greater(below, 0), below, np.inf))
+
+
+def f1(precision: Any, recall: Any) -> np.ndarray:
+    return ratio(2 * precision * recall, precision + recall)
+
+
+def at_thresholds(values: np.ndarray) -> np.ndarray:
+    """The three that are reported of the ten: at 0.5, at 0.95, and their mean."""
+    return np.stack([values[..., 0], values[..., -1], values.mean(axis=-1)], axis=-1)
+
+
+def box_figures(
+    precision: np.ndarray, recall: np.ndarray, f1s: np.ndarray | None = None
+) -> Figures:
+    """Name three precisions, recalls and F1s as the paper does."""
+    f1s = f1(precision, recall) if f1s is None else f1s
+    return {
+        f"{name}@{threshold}": float(values[column])
+        for column, threshold in enumerate(("0.5", "0.95", "mean"))
+        for name, values in (("precision", precision), ("recall", recall), ("f1", f1s))
+    }
+
+
+def point_figures(precision: float, recall: float) -> Figures:
+    precision, recall = float(precision), float(recall)
+    return {"precision": precision, "recall": recall, "f1": float(f1(precision, recall))}
+
+
+def xywh(place: Sequence[float]) -> list[float]:
+    """A point becomes a box of no size, which overlaps nothing."""
+    return [place[0], place[1], place[-2] - place[0], place[-1] - place[1]]
+
+
+def overlaps(
+    predictions: Sequence[Prediction], targets: Sequence[Target]
+) -> Float[np.ndarray, "predictions targets"]:
+    """IoU; for a crowd, the share of the prediction that lies in it."""
+    if not predictions or not targets:
+        return np.zeros((len(predictions), len(targets)))
+    predicted = np.array([xywh(prediction.place) for prediction in predictions], float)
+    annotated = np.array([xywh(target.box) for target in targets], float)
+    return np.asarray(coco_mask.iou(predicted, annotated, [int(t.crowd) for t in targets]))
+
+
+def claim(
+    overlap: Float[np.ndarray, "rows columns"],
+    thresholds: Sequence[float] = THRESHOLDS,
+    later_wins: bool = True,
+) -> Int[np.ndarray, "rows thresholds"]:
+    """Each row in turn takes the free column that it overlaps most, or -1 if none does enough."""
+    claims = np.full((len(overlap), len(thresholds)), -1)
+    taken: list[set[int]] = [set() for _ in thresholds]
+    for row, values in enumerate(overlap):
+        columns = np.flatnonzero(values >= thresholds[0])[:: -1 if later_wins else 1]
+        pairs = zip(values[columns].tolist(), columns.tolist(), strict=True)
+        choices = sorted(pairs, key=lambda pair: -pair[0])
+        for level, threshold in enumerate(thresholds):
+            for value, column in choices:
+                if value < threshold:
+                    break
+                if column not in taken[level]:
+                    taken[level].add(column)
+                    claims[row, level] = column
+                    break
+    return claims
+
+
+def judge_boxes(cell: Cell, uncounted: Iterable[int] = ()) -> Verdicts:
+    """COCO's rule. An object in `uncounted` is used up by its match, which is then no hit."""
+    overlap = overlaps(cell.predictions, cell.targets)
+    crowd = np.array([target.crowd for target in cell.targets], bool)
+    claims = claim(np.where(crowd, 0, overlap))
+    hit = claims >= 0
+    for column in uncounted:
+        hit &= claims != column
+    in_crowd = overlap[:, crowd].max(axis=1, initial=0)[:, None] >= THRESHOLDS
+    return hit, ~hit & ~(in_crowd & (claims < 0)) & cell.exhaustive
+
+
+def containment(
+    predictions: Sequence[Prediction], targets: Sequence[Target]
+) -> Float[np.ndarray, "predictions targets"]:
+    """1 where the prediction's first two numbers lie on the object, else 0."""
+    inside = [[target.contains(*p.place[:2]) for target in targets] for p in predictions]
+    return np.array(inside, float).reshape(len(predictions), len(targets))

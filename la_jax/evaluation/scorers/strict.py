@@ -1,0 +1,90 @@
+"""Precision and recall with nothing left out, and the usual figures of referring sets."""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+
+import numpy as np
+
+from la_jax.evaluation.dataset import CLASS_TASKS, EXPRESSION_TASKS, Dataset, Target, Task
+from la_jax.evaluation.outcomes import Outcome
+from la_jax.evaluation.scorers.matching import (
+    Cell,
+    Figures,
+    Matches,
+    Verdicts,
+    Weights,
+    at_thresholds,
+    box_figures,
+    claim,
+    containment,
+    overlaps,
+    point_figures,
+    ratio,
+)
+from la_jax.result import label_key
+
+# Two classes beside the set's own. Free text is pooled, since few phrases occur twice.
+PHRASES = ""
+UNKNOWN = None
+
+ClassName = str | None
+
+
+def sort_into_cells(
+    dataset: Dataset, outcomes: Sequence[Outcome], tasks: Collection[Task]
+) -> tuple[dict[ClassName, list[Cell]], int]:
+    """Each class's cells, surest predictions first; and the count of unknown labels."""
+    key = cache(label_key)
+    classes = {key(name): name for name in dataset.classes}
+    by_class: dict[ClassName, list[Cell]] = {}
+    unknown = 0
+    for position, (sample, outcome) in enumerate(zip(dataset.samples, outcomes, strict=True)):
+        if sample.task not in tasks:
+            continue
+        cells: dict[str, Cell] = {}
+        for label, targets in sample.truth.items():
+            cells.setdefault(key(label), Cell(position)).targets += targets
+        by_name = sample.task in CLASS_TASKS
+        known = classes if by_name else {*cells, *map(key, sample.labels)}
+        # Whatever answers a lone expression is meant for it, however the model rewords it.
+        lone = next(iter(cells)) if sample.task in EXPRESSION_TASKS and len(cells) == 1 else None
+        for prediction in sorted(outcome.predictions, key=lambda p: -p.confidence):
+            label = key(prediction.label) if lone is None else lone
+            unknown += label not in known
+            cells.setdefault(label, Cell(position)).predictions.append(prediction)
+        for label, cell in cells.items():
+            name = classes.get(label, UNKNOWN) if by_name else PHRASES
+            cell.exhaustive = name not in sample.incomplete
+            by_class.setdefault(name, []).append(cell)
+    return by_class, unknown
+
+
+def judge_points(cell: Cell) -> Verdicts:
+    """A point is a hit on an object that has none yet. A box is no point."""
+    is_point = np.array([[not prediction.is_box] for prediction in cell.predictions])
+    hit = claim(containment(cell.predictions, cell.targets) * is_point, [1], later_wins=False) >= 0
+    return hit, ~hit
+
+
+def strict_figures(classes: Sequence[Matches], weights: Weights) -> Figures:
+    """Means over the classes that have objects. Predictions of any other class are all false,
+    and lower precision by their share of all predictions.
+    """
+    hits = np.array([weights[matches.sample] @ matches.hit for matches in classes])
+    judged = hits + np.array([weights[matches.sample] @ matches.false for matches in classes])
+    objects = np.array([matches.objects(weights) for matches in classes])
+    real = objects > 0
+    precision = ratio(ratio(hits, judged)[real].sum(axis=0), real.sum())
+    precision = precision * ratio(judged[real].sum(axis=0), judged.sum(axis=0))
+    recall = ratio(ratio(hits, objects[:, None]).sum(axis=0), real.sum())
+    if len(precision) == 1:
+        return point_figures(precision[0], recall[0])
+    return box_figures(at_thresholds(precision), at_thresholds(recall))
+
+
+def surest_box_iou(targets: Sequence[Target], outcome: Outcome) -> float:
+    """How well the surest box fits an object. Where there is none to find, silence is perfect."""
+    boxes = [prediction for prediction in outcome.predictions if prediction.is_box]
+    if not boxes or not targets:
+        return float(not boxes and not targets and not outcome.error)
+    return float(overlaps([max(boxes, key=lambda box: box.confidence)], targets).max())

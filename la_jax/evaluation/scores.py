@@ -1,0 +1,166 @@
+"""Every scorer that applies to a set, run on its outcomes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from la_jax.evaluation.dataset import BOX_TASKS, POINT_TASKS, Dataset, Sample, Task
+from la_jax.evaluation.outcomes import Outcome
+from la_jax.evaluation.scorers import coco, paper_classes, paper_records, strict
+from la_jax.evaluation.scorers.matching import (
+    Cell,
+    Figures,
+    Matches,
+    Scorer,
+    Weights,
+    at_thresholds,
+    box_figures,
+    f1,
+    judge_boxes,
+    point_figures,
+    ratio,
+)
+
+Sections = dict[str, Figures]  # "coco", "paper", "strict" and "referring"
+
+
+class Scores:
+    """The matching is done here, once. Figures are cheap after that."""
+
+    def __init__(self, dataset: Dataset, outcomes: Sequence[Outcome]) -> None:
+        self.dataset, self.outcomes = dataset, outcomes
+        self._ones = np.ones(len(dataset))
+        self._scorers: dict[str, list[Scorer]] = defaultdict(list)
+        self._paper_classes: dict[str, Matches] = {}
+        self.paper_records = 0  # how many the paper's means are over
+        self.box_cells, unknown_boxes = strict.sort_into_cells(dataset, outcomes, BOX_TASKS)
+        self.point_cells, unknown_points = strict.sort_into_cells(dataset, outcomes, POINT_TASKS)
+        self.unknown_labels = unknown_boxes + unknown_points
+        self._boxes = {n: Matches.of(c, judge_boxes) for n, c in self.box_cells.items()}
+        self._points = {
+            n: Matches.of(c, strict.judge_points, 1) for n, c in self.point_cells.items()
+        }
+        self._add_scorers()
+
+    @cached_property
+    def curves(self) -> dict[str, coco.ClassCurves]:
+        """Predictions with unknown labels have no category, and so no place in these."""
+        known: dict[str, list[Cell]] = {n: c for n, c in self.box_cells.items() if n is not None}
+        return coco.run_pycocotools(self.dataset, known)
+
+    def figures(self) -> Sections:
+        has_boxes = any(sample.task in BOX_TASKS for sample in self.dataset.samples)
+        sections = {"coco": coco.summarize(self.curves.values())} if has_boxes else {}
+        sections |= self.own_figures()
+        if self.paper_records:
+            sections["paper"]["records"] = self.paper_records
+        return sections
+
+    def own_figures(self, weights: Weights | None = None) -> Sections:
+        """All but pycocotools'. A weight says how many times its sample counts."""
+        weights = self._ones if weights is None else weights
+        return {
+            section: {name: value for scorer in scorers for name, value in scorer(weights).items()}
+            for section, scorers in self._scorers.items()
+        }
+
+    def by_class(self) -> dict[str, dict[str, Any]]:
+        """The classes that have objects or predictions; in the paper's scorer, all of them."""
+        paper = zip(*paper_classes.by_class(self._paper_classes.values(), self._ones), strict=True)
+        paper_rows = dict(zip(self._paper_classes, paper, strict=True))
+        rows = {}
+        for name in dict.fromkeys((*paper_rows, *self.dataset.classes)):
+            kinds = [kind[name] for kind in (self._boxes, self._points) if name in kind]
+            row: dict[str, Any] = {
+                "objects": sum(len(matches.object_sample) for matches in kinds),
+                "predictions": sum(len(matches.sample) for matches in kinds),
+            }
+            if name in self.curves:
+                row["coco"] = coco.summarize([self.curves[name]])
+            if name in paper_rows:
+                row["paper"] = box_figures(*paper_rows[name])
+            for matches in kinds:
+                row.setdefault("strict", {}).update(strict.strict_figures([matches], self._ones))
+            if kinds or name in paper_rows:
+                rows[name] = row
+        return rows
+
+    def mistakes(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each sample, the objects missed and the false predictions, strictly, at IoU 0.5."""
+        missed, false = np.zeros((2, len(self.dataset)), int)
+        for matches in (*self._boxes.values(), *self._points.values()):
+            np.add.at(missed, matches.object_sample, 1)
+            np.subtract.at(missed, matches.sample, matches.hit[:, 0])
+            np.add.at(false, matches.sample, matches.false[:, 0])
+        for position, sample in enumerate(self.dataset.samples):
+            outcome = self.outcomes[position]
+            if sample.task == "gui" and not _first_on_target(sample, outcome):
+                missed[position], false[position] = 1, bool(outcome.predictions)
+        return missed, false
+
+    def _add_scorers(self) -> None:
+        if self.dataset.layout in ("coco", "lvis"):
+            self._paper_classes = paper_classes.match_classes(self.dataset, self.outcomes)
+            classes = self._paper_classes.values()
+            self._scorers["paper"].append(partial(paper_classes.class_figures, classes))
+        else:
+            self._add_mean("paper", BOX_TASKS, paper_records.box_record, _mean_box_figures)
+        self._add_mean(
+            "paper", POINT_TASKS, paper_records.point_record, lambda m: point_figures(*m)
+        )
+        self._add_mean("paper", ["gui"], _any_on_target, lambda mean: {"accuracy": float(mean)})
+        for kind in filter(None, (self._boxes, self._points)):
+            self._scorers["strict"].append(partial(strict.strict_figures, list(kind.values())))
+        self._add_mean("strict", ["gui"], _first_on_target, lambda mean: {"accuracy": float(mean)})
+        names = ("accuracy@0.5", "mean_iou")
+        self._add_mean(
+            "referring", ["refer"], _fit, lambda m: dict(zip(names, m.tolist(), strict=True))
+        )
+
+    def _add_mean(
+        self,
+        section: str,
+        tasks: Collection[Task],
+        judge: Callable[[Sample, Outcome], Any],
+        name: Callable[[np.ndarray], Figures],
+    ) -> None:
+        """Add figures that are made from the mean of `judge` over the samples of some tasks."""
+        verdicts = {
+            position: verdict
+            for position, sample in enumerate(self.dataset.samples)
+            if sample.task in tasks
+            and (verdict := judge(sample, self.outcomes[position])) is not None
+        }
+        if not verdicts:
+            return
+        positions, values = np.array(list(verdicts)), np.array(list(verdicts.values()), float)
+        if section == "paper":
+            self.paper_records += len(positions)
+
+        def scorer(weights: Weights) -> Figures:
+            own = weights[positions]
+            return name(ratio(np.tensordot(own, values, axes=1), own.sum()))
+
+        self._scorers[section].append(scorer)
+
+
+def _mean_box_figures(mean: np.ndarray) -> Figures:
+    """Here the mean F1 is that of ten F1s, and not the F1 of the two means as on COCO."""
+    precision, recall = mean
+    return box_figures(*map(at_thresholds, (precision, recall, f1(precision, recall))))
+
+
+def _any_on_target(sample: Sample, outcome: Outcome) -> bool:
+    return any(paper_records.on_target(sample, prediction) for prediction in outcome.predictions)
+
+
+def _first_on_target(sample: Sample, outcome: Outcome) -> bool:
+    return bool(outcome.predictions) and paper_records.on_target(sample, outcome.predictions[0])
+
+
+def _fit(sample: Sample, outcome: Outcome) -> tuple[bool, float]:
+    iou = strict.surest_box_iou(sample.targets, outcome)
+    return iou >= 0.5, iou

@@ -1,0 +1,103 @@
+"""The figures as tables, for the terminal and for the report."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any, NamedTuple
+
+Rows = Mapping[str, Mapping[str, float]]
+
+_CLASS_COLUMNS = (
+    ("coco", "AP"),
+    ("coco", "AP50"),
+    ("paper", "f1@mean"),
+    *(("strict", name) for name in ("precision@0.5", "recall@0.5", "f1@mean")),
+    *(("strict", name) for name in ("precision", "recall", "f1")),
+)
+_GROUP_COLUMNS = (
+    *(("paper", name) for name in ("records", "f1@0.5", "f1@0.95", "f1@mean", "f1", "accuracy")),
+    *(("strict", name) for name in ("f1@mean", "f1", "accuracy")),
+)
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    @classmethod
+    def of(cls, title: str, rows: Rows) -> "Table":
+        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+        cells = [[name, *(_cell(row.get(c)) for c in columns)] for name, row in rows.items()]
+        return cls([title, *columns], cells)
+
+    def as_text(self) -> str:
+        lines = [[_printable(cell) for cell in row] for row in (self.header, *self.rows)]
+        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines
+        )
+
+    def as_html(self) -> str:
+        def row(tag: str, cells: Sequence[str]) -> str:
+            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        body = "".join(row("td", cells) for cells in self.rows)
+        return f"<table><thead>{row('th', self.header)}</thead><tbody>{body}</tbody></table>"
+
+
+def summary(metrics: Mapping[str, Any]) -> list[Table]:
+    """All but the figures per class, which may run to thousands of rows."""
+    tables = []
+    if "coco" in metrics:
+        tables.append(Table.of("", {"coco": metrics["coco"]}))
+    rows: dict[str, dict[str, float]] = {}
+    for section in ("paper", "strict", "referring"):
+        for name, value in metrics.get(section, {}).items():
+            rows.setdefault(name, {})[section] = value
+    rows.pop("records", None)
+    tables.append(Table.of("", rows))
+    if len(metrics["groups"]) > 1:
+        tables.append(Table.of("group", _picked(metrics["groups"], _GROUP_COLUMNS)))
+    facts = metrics["counts"] | metrics["speed"]
+    named = {name.replace("_", " "): {"": value} for name, value in facts.items()}
+    return [*tables, Table.of("run", named)]
+
+
+def per_class(metrics: Mapping[str, Any]) -> Table:
+    figures = _picked(metrics["classes"], _CLASS_COLUMNS)
+    rows = {
+        name: {count: row[count] for count in ("objects", "predictions")}
+        | (figures[name] if row["objects"] else {})
+        for name, row in metrics["classes"].items()
+        if row["objects"] or row["predictions"]
+    }
+    return Table.of("class", rows)
+
+
+def notes_as_text(notes: Sequence[str]) -> str:
+    wrapper = textwrap.TextWrapper(
+        100, initial_indent="* ", subsequent_indent="  ", break_on_hyphens=False
+    )
+    return "\n".join(wrapper.fill(_printable(note)) for note in notes)
+
+
+def _picked(rows: Mapping[str, Any], columns: Sequence[tuple[str, str]]) -> dict[str, dict]:
+    return {
+        name: {
+            f"{section} {figure}": row[section][figure]
+            for section, figure in columns
+            if figure in row.get(section, ())
+        }
+        for name, row in rows.items()
+    }
+
+
+def _cell(value: float | None) -> str:
+    if value is None or value < 0:  # pycocotools' -1 means "no such objects"
+        return "-"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+
+
+def _printable(text: str) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

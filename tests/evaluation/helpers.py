@@ -1,0 +1,97 @@
+"""Small sets, and a stand-in for a Locator that answers from a script."""
+
+import json
+from functools import cache
+
+import numpy as np
+
+from la_jax import demo
+from la_jax.checkpoints import open_checkpoint
+from la_jax.evaluate import main
+from la_jax.prompts import answer_ids
+from la_jax.result import parse_answer
+from tests.support import DATA
+
+GOLDEN = DATA / "evaluation"
+SCENES = json.loads(demo.ANNOTATIONS.read_text())
+
+
+def write_json(path, content):
+    path.write_text(json.dumps(content), encoding="utf-8")
+    return path
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+def coco(boxes, names=("cat", "dog"), pictures=2):
+    """A set from (image id, category id, xywh) rows. Ids count from 1."""
+    return {
+        "images": [
+            {"id": n, "file_name": f"{n}.png", "width": 100, "height": 100}
+            for n in range(1, pictures + 1)
+        ],
+        "categories": [{"id": n, "name": name} for n, name in enumerate(names, 1)],
+        "annotations": [
+            {"id": n, "image_id": image, "category_id": category, "bbox": box}
+            for n, (image, category, box) in enumerate(boxes, 1)
+        ],
+    }
+
+
+def command(output, *flags):
+    """Run the command, which must succeed, and give its metrics."""
+    assert main([*map(str, flags), "--output", str(output)]) == 0
+    return json.loads((output / "metrics.json").read_text())
+
+
+def refusal(capsys, *flags):
+    """Run the command, which must fail in one line, and give that line."""
+    capsys.readouterr()
+    assert main([*map(str, flags)]) == 1
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error")]
+    return line
+
+
+@cache
+def _checkpoint():
+    return open_checkpoint("demo")
+
+
+class Scripted:
+    """Answers with `script(prompt text)`, and reads a few items ahead as batching does."""
+
+    backend = "scripted"
+
+    def __init__(self, script, stop_reason="end"):
+        self.script, self.stop_reason = script, stop_reason
+        self.config, self.files = _checkpoint().config, _checkpoint().files
+        self.asked, self.options = [], None
+
+    def ask_many(self, items, batch_size=None, **options):
+        self.options = options
+        items = iter(items)
+        while batch := [item for _, item in zip(range(3), items, strict=False)]:
+            self.asked += batch
+            for image, prompt, _ in batch:
+                yield self._answer(image, prompt)
+
+    def _answer(self, image, prompt):
+        answer = self.script(prompt.text)
+        if isinstance(answer, Exception):
+            return answer
+        ids = answer_ids(_checkpoint().tokenizer, answer)
+        return parse_answer(
+            ids,
+            np.linspace(0.9, 0.5, len(ids)),
+            tokenizer=_checkpoint().tokenizer,
+            tokens=self.config.tokens,
+            image=image,
+            path=None,
+            prompt=prompt,
+            steps=1,
+            stop_reason=self.stop_reason,
+            timings={},
+        )

@@ -1,0 +1,138 @@
+"""A damaged file is scored or refused in one line, and never crashes."""
+
+import copy
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from la_jax.errors import DatasetError
+from la_jax.evaluation import Evaluation, read_dataset, score
+from la_jax.evaluation.outcomes import Outcome, Prediction
+from la_jax.evaluation.paper_parser import parse_like_paper
+from la_jax.evaluation.questions import Settings, questions
+from tests.evaluation.helpers import coco, write_json
+
+BOX = [1, 2, 30, 40]
+COCO = coco([(1, 1, BOX)], ["cat"], pictures=1)
+COCO["annotations"][0] |= {"area": 9, "iscrowd": 0}
+LVIS, MDETR = copy.deepcopy(COCO), copy.deepcopy(COCO)
+LVIS["images"][0] |= {"neg_category_ids": [1], "coco_url": "http://example.org/a/1.png"}
+MDETR["images"][0] |= {"caption": "a cat", "dataset_name": "flickr"}
+MDETR["annotations"][0] |= {"tokens_positive": [[2, 5]]}
+LINE = {"image_path": "1.png", "dataset_name": "a", "categories": ["cat"], "gt": {"cat": [BOX]}}
+MASKS = {"cat": [{"size": [2, 3], "counts": "123"}, {"size": [2, 3], "counts": [1, 5]}]}
+SETS = [
+    COCO,
+    LVIS,
+    MDETR,
+    [{"filename": "1.png", "grounding": {"regions": [{"phrase": "cat", "bbox": [BOX]}]}}],
+    [{"filename": "1", "detection": {"instances": [{"category": "a", "label": 0, "bbox": BOX}]}}],
+    [LINE],
+    [LINE | {"task_name": "pointing", "gt": MASKS}],
+    [{"file_name": "1.png", "instruction": "close", "answer": BOX, "data_type": "icon"}],
+]
+ANSWER = {"question": "q", "answer": "a", "stop_reason": "end"}
+PREDICTIONS = [
+    [{"image_id": 1, "category_id": 1, "bbox": BOX, "score": 0.5}],
+    [LINE | {"extracted_predictions": {"cat": [BOX, [3, 4]]}}],
+    [
+        {"version": 1, "id": 1, "image": "1.png", "answers": [ANSWER], "notes": ["n"]}
+        | {"predictions": [{"label": "cat", "box": BOX, "score": 1}], "seconds": 1, "error": ""}
+    ],
+]
+
+odd = st.sampled_from(
+    [
+        None,
+        True,
+        0,
+        -1,
+        0.5,
+        1e14,
+        -1e14,
+        1e-320,
+        1e308,
+        10**30,
+        10**400,
+        float("nan"),
+        [],
+        {},
+        [[]],
+    ]
+)
+words = st.sampled_from(["", " ", "_", ",", "1", "a\nb", "\ud800", "\0", "../..", "x" * 999, "ooo"])
+values = st.one_of(odd, words, st.lists(odd, min_size=2, max_size=4), st.dictionaries(words, odd))
+
+
+def slots(node):
+    for key in node if isinstance(node, dict) else range(len(node)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from slots(node[key])
+
+
+@st.composite
+def damaged(draw, files):
+    content = json.loads(json.dumps(draw(st.sampled_from(files))))
+    for _ in range(draw(st.integers(1, 2))):
+        if found := list(slots(content)):
+            node, key = found[draw(st.integers(0, len(found) - 1))]
+            value = node.pop(key)
+            change = draw(st.sampled_from(["value", "value", "key", "drop"]))
+            if change != "drop" and isinstance(node, list):
+                node.insert(key, copy.deepcopy(draw(values)))
+            elif change != "drop":
+                node |= (
+                    {draw(words): value} if change == "key" else {key: copy.deepcopy(draw(values))}
+                )
+    return content
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("fuzz")
+
+
+def finish(evaluation, folder):
+    evaluation.save(folder / "run")
+    str(evaluation).encode()
+    json.dumps(evaluation.metrics, allow_nan=False)
+    assert 0 <= evaluation.score <= 1
+
+
+@settings(max_examples=200)
+@given(damaged(SETS))
+def test_annotations(folder, content):
+    try:
+        dataset = read_dataset(write_json(folder / "set.json", content))
+    except DatasetError as error:
+        assert len(str(error).splitlines()) == 1
+        return
+    for sample in dataset.samples:
+        questions(dataset, sample, Settings.choose(dataset, "paper"))
+    guess = Outcome((Prediction("cat", tuple(BOX)), Prediction("cat", (1, 2))))
+    finish(Evaluation(dataset, [guess] * len(dataset)), folder)
+
+
+@settings(max_examples=120)
+@given(damaged(PREDICTIONS), st.sampled_from([COCO, [LINE]]))
+def test_predictions(folder, content, truth):
+    dataset = read_dataset(write_json(folder / "set.json", truth))
+    try:
+        evaluation = score(write_json(folder / "predictions.json", content), dataset)
+    except DatasetError as error:
+        assert len(str(error).splitlines()) == 1
+        return
+    finish(evaluation, folder)
+
+
+PIECES = ["<ref>a</ref><box>", "</box>", "</box><box>", "<7><999>", "<1e9>", f"<{'9' * 400}>", "\n"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=30))
+def test_answers(pieces):
+    for places in parse_like_paper("".join(pieces), 50, 50).values():
+        for place in places:
+            assert 0 <= place[0] <= place[-2] <= 49 and 0 <= place[1] <= place[-1] <= 49
