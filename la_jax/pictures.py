@@ -145,7 +145,7 @@ def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
 def _to_rgb(image: Image.Image, name: str) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them
         values = np.asarray(image)
-        grey = _to_bytes(values, name, white=1 if image.mode == "F" else 65535)
+        grey = _to_bytes(values, name, _white_level(image.mode, values))
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
         image = Image.fromarray(grey)
@@ -153,6 +153,12 @@ def _to_rgb(image: Image.Image, name: str) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _white_level(mode: str, values: np.ndarray) -> int:
+    """16-bit grey has a fixed range. 32-bit pixels have none, so take a usual one that fits."""
+    usual = {"F": (1, 255), "I": (255,)}.get(mode, ())
+    return next((white for white in usual if values.max() <= white), 65535)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

@@ -18,8 +18,6 @@ from la_jax.files import atomic, cannot_write, write_text
 
 log = logging.getLogger(__name__)
 
-COCO_FORMAT = 1  # of the keys that we add to COCO's own
-
 
 class JsonLines:
     """Records, one a line and flushed at once, to a file or to stdout."""
@@ -94,11 +92,11 @@ class CocoExport:
         if not self.images:
             return
         info = {
-            "description": f"Model-labelled by la-jax {__version__}. Not checked by a person.",
+            "description": "Model-labelled by la-jax. Not checked by a person.",
+            "version": __version__,
             "model_labelled": True,
             "model": self.model,
             "complete": len(self.images) == self.pictures,
-            "la_jax_format": COCO_FORMAT,
         }
         document = {
             "info": info,

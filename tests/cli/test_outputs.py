@@ -18,6 +18,7 @@ from la_jax import demo, prompts
 from la_jax.checkpoints import open_checkpoint
 from la_jax.cli import flags
 from la_jax.errors import PictureError
+from la_jax.evaluation.readers import read_dataset
 from la_jax.pictures import read_picture
 from la_jax.result import parse_answer
 from tests.support import DATA
@@ -165,6 +166,12 @@ def test_coco_annotations(command, locator):
         **{"id": 5, "image_id": 3, "category_id": 2, "bbox": [20, 20, 80, 80]},
         **{"area": 6400, "iscrowd": 0, "score": 0.5},
     }
+
+
+def test_our_own_reader_takes_the_coco_annotations(command):
+    command("--input", "photos", "--classes", "cat", "dog", "--coco", "labels.json")
+    dataset = read_dataset("labels.json", "photos")
+    assert (len(dataset.samples), dataset.categories) == (3, {1: "cat", 2: "dog"})
 
 
 def test_output_replaces_stdout_and_an_older_file(command):

@@ -52,6 +52,11 @@ def test_sixteen_bit_grey_is_scaled(tmp_path):
     assert pixels(tmp_path / "a.png")[0, :, 0].tolist() == [255, 100, 255]
 
 
+@pytest.mark.parametrize("mode, value", [("I", 102), ("I", 102 * 257), ("F", 0.4), ("F", 102)])
+def test_thirty_two_bit_grey_in_each_usual_range(mode, value):
+    assert (pixels(Image.new(mode, (2, 2), value)) == 102).all()
+
+
 @pytest.mark.parametrize("mode, colour", [("RGBA", (0, 0, 0, 51)), ("LA", (0, 51))])
 def test_partial_transparency_is_laid_over_white(mode, colour):
     assert (pixels(Image.new(mode, (2, 2), colour)) == 204).all()
