@@ -158,7 +158,8 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _show(result: evaluation.Evaluation, output: str) -> None:
-    print(result)
+    encoding = sys.stdout.encoding or "utf-8"  # names from the set may not fit a plain terminal
+    print(str(result).encode(encoding, "backslashreplace").decode(encoding))
     log.info("The report is %s.", Path(output) / "report.html")
 
 

@@ -79,7 +79,7 @@ class Sample:
     @property
     def from_coco(self) -> bool:
         """Whether it is the paper's record of a COCO or LVIS picture, which have own rules."""
-        return self.task == "detect" and self.dataset_name in ("COCO", "LVIS")
+        return self.task == "detect" and self.dataset_name.lower() in ("coco", "lvis")
 
     @property
     def group(self) -> str:

@@ -17,7 +17,7 @@ _PAPER_SAMPLING: dict[str, Any] = {
     "top_p": 0.9,
     "repetition_penalty": 1.1,
 }
-_POINTED_BY_CLASS = ("COCO", "LVIS_fullval", "VisDrone")
+_POINTED_BY_CLASS = ("coco", "lvis_fullval", "visdrone")
 
 
 class Question(NamedTuple):
@@ -83,7 +83,7 @@ def questions(dataset: Dataset, sample: Sample, settings: Settings | None = None
         labels = tuple(dict.fromkeys(filter(None, pieces)))
     if not labels:
         return []
-    if sample.task == "point" and (not paper or sample.dataset_name in _POINTED_BY_CLASS):
+    if sample.task == "point" and (not paper or sample.dataset_name.lower() in _POINTED_BY_CLASS):
         return [Question(prompts.point(label), (label,), names_answer=True) for label in labels]
     if sample.task in ("detect", "phrases"):
         step = settings.classes_per_query or len(labels)
@@ -108,4 +108,4 @@ def _prompt(
         return prompts.ground_one(phrase)
     if not paper:
         return prompts.ground(phrase)
-    return prompts.detect(phrase if sample.dataset_name == "HumanRef" else labels)
+    return prompts.detect(phrase if sample.dataset_name.lower() == "humanref" else labels)

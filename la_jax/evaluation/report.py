@@ -31,9 +31,11 @@ _LINES = (("IoU 0.5", 0, "loose"), ("0.75", coco.AP75, "middle"), ("0.95", -1, "
 
 def render_report(scores: Scores, metrics: Mapping[str, Any], source: str) -> str:
     path = scores.dataset.path
+    summary = [table.as_html() for table in tables.summary(metrics)]
+    wide = int("coco" in metrics)  # that table comes first, and needs a row to itself
     sections = {
         "Read this first": _list(metrics["notes"]),
-        "Figures": _row([table.as_html() for table in tables.summary(metrics)], "tables"),
+        "Figures": _row(summary[:wide]) + _row(summary[wide:]),
         "Precision against recall": _curves(scores),
         "Worst pictures": _worst(scores),
         "Per class": _row([tables.per_class(metrics).as_html()] if metrics["classes"] else []),
@@ -86,7 +88,7 @@ def _plot(title: str, precision: np.ndarray) -> str:
     for _, level, style in _LINES:
         points = " ".join(f"{x},{100 - 100 * y:.1f}" for x, y in enumerate(precision[level]))
         parts.append(f'<polyline class="{style}" points="{points}"/>')
-    caption = f"<b>{escape(title)}</b> AP {precision.mean():.3f}"
+    caption = f"<b>{escape(title)}</b> AP&nbsp;{precision.mean():.3f}"
     svg = f'<svg viewBox="-20 -4 125 123" role="img">{"".join(parts)}</svg>'
     return f"<figure>{svg}<figcaption>{caption}</figcaption></figure>"
 
@@ -153,7 +155,7 @@ def _drawing(sample: Sample, judged: Sequence[tuple[Prediction, str]], path: Pat
     if image:
         image.thumbnail((SIDE * 2, SIDE * 2))
         jpeg = io.BytesIO()
-        image.save(jpeg, "JPEG", quality=80)
+        image.save(jpeg, "JPEG", quality=85, subsampling=0)
         parts.append(
             f'<image width="{width}" height="{height}" preserveAspectRatio="none" '
             f'href="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"/>'

@@ -145,7 +145,7 @@ def _class_names(records: dict[Id, Record], problems: Findings, notes: Findings)
     for key, record in records.items():
         names[key] = ""  # so that a bad name is reported once, and not for each annotation
         with problems.at(f"category {key}"):
-            name = fields.text(record.get("name"), "name")
+            name = fields.label(record.get("name"), "name")
             if label_key(name) in spellings:
                 notes.add("Categories with the same name count as one class", name)
             names[key] = spellings.setdefault(label_key(name), name)
@@ -174,7 +174,7 @@ def _read_captions(images: list[_Image], problems: Findings) -> Dataset:
     samples = []
     for image in images:
         with problems.at(f"image {image.record['id']}"):
-            caption = fields.text(image.record.get("caption"), "caption")
+            caption = fields.label(image.record.get("caption"), "caption")
             name = fields.verbatim(image.record.get("dataset_name") or "", "dataset_name")
             if has_phrases and not _is_refcoco(image):
                 truth = _phrases(image, problems)
@@ -198,7 +198,7 @@ def _phrases(image: _Image, problems: Findings) -> dict[str, list[Target]]:
             for start, end in sorted(fields.numbers(s, "a span", (2,)) for s in spans):
                 if not 0 <= start <= end <= len(caption):
                     raise Invalid("tokens_positive reaches outside the caption")
-                pieces.append(caption[int(start) : int(end)].strip())
-            phrase = fields.text(" ".join(pieces), "the phrase of tokens_positive")
+                pieces.append(caption[int(start) : int(end)])
+            phrase = fields.label(" ".join(pieces), "the phrase of tokens_positive")
             truth.setdefault(spellings.setdefault(label_key(phrase), phrase), []).append(target)
     return truth

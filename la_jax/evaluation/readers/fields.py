@@ -80,6 +80,11 @@ def text(value: Any, name: str) -> str:
     return words
 
 
+def label(value: Any, name: str) -> str:
+    """Words for the model: on one line, without the padding and odd spaces of spreadsheets."""
+    return text(" ".join(verbatim(value, name).replace("\0", " ").split()), name)
+
+
 def file_name(value: Any, name: str) -> str:
     return text(value, name).replace("\\", "/")
 

@@ -56,7 +56,7 @@ def _classes(samples: list[Sample]) -> tuple[str, ...]:
     spellings: dict[str, str] = {}
     for sample in samples:
         if sample.task in CLASS_TASKS:
-            for label in (*sample.truth, *sample.labels):
+            for label in (*sample.labels, *sample.truth):
                 spellings.setdefault(label_key(label), label)
     return tuple(spellings.values())
 
@@ -69,7 +69,7 @@ def _odvg_sample(number: int, record: Record, class_numbers: dict[str, Id]) -> S
     truth: dict[str, list[Target]] = {}
     spellings: dict[str, str] = {}
     for entry in fields.sequence(fields.mapping(record.get(part), part).get(entries), entries):
-        label = fields.text(fields.mapping(entry, f"one of {entries}").get(name), name)
+        label = fields.label(fields.mapping(entry, f"one of {entries}").get(name), name)
         if detection and entry.get("label") is not None:
             class_numbers.setdefault(label_key(label), fields.key(entry["label"], "label"))
         boxes = fields.sequence(entry.get("bbox"), "bbox")
@@ -104,7 +104,8 @@ def paper_sample(number: int, record: Record) -> Sample:
     truth: dict[str, tuple[Target, ...]] = {}
     for label, items in found.items():
         targets = tuple(_target(item, task) for item in fields.sequence(items, "an entry of gt"))
-        label = fields.text(label, "a label of gt")
+        fields.label(label, "a label of gt")
+        label = fields.verbatim(label, "a label of gt")  # the paper's scorers count every space
         truth[label] = truth.get(label, ()) + targets
     categories = record.get("categories")
     if isinstance(categories, str):
@@ -114,7 +115,7 @@ def paper_sample(number: int, record: Record) -> Sample:
         id=number,
         file_name=paper_file_name(record),
         task=task,
-        labels=tuple(fields.text(label, "one of categories") for label in asked),
+        labels=tuple(fields.label(label, "one of categories") for label in asked),
         truth=truth,
         task_name=task_name,
         dataset_name=dataset_name,
@@ -124,7 +125,7 @@ def paper_sample(number: int, record: Record) -> Sample:
 def _gui_sample(number: int, record: Record) -> Sample:
     # A prediction record needs no instruction, since nothing is left to ask.
     unasked = "target" if "extracted_predictions" in record else None
-    instruction = fields.text(record.get("instruction") or unasked, "instruction")
+    instruction = fields.label(record.get("instruction") or unasked, "instruction")
     breakdown = _first(record, "data_source", "group"), _first(record, "data_type", "ui_type")
     box = fields.xyxy(_first(record, "gt", "answer", "bbox"), "the target box")
     return Sample(
