@@ -1,0 +1,30 @@
+"""The build step that compiles the C++ kernels into the wheel."""
+
+import runpy
+import shutil
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class KernelBuild(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        compiler = runpy.run_path(f"{self.root}/la_jax/ops/compiler.py")
+        self.scratch = Path(tempfile.mkdtemp())
+        try:
+            library = compiler["build"](
+                compiler["SOURCES"] if version == "editable" else self.scratch
+            )
+        except compiler["CompileError"] as error:
+            self.app.display_warning(f"Installing without the native kernels: {error}.")
+            return
+        if version != "editable":
+            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data["force_include"][str(library)] = f"la_jax/ops/kernels/{library.name}"
+            build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)

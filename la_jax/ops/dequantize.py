@@ -1,0 +1,97 @@
+"""GGUF's block formats in plain JAX: bytes in, float32 out."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, UInt8
+
+from la_jax.formats import FLOAT_TYPES, Format
+
+Blocks = UInt8[Array, "blocks bytes"]
+
+
+def dequantize(data: UInt8[Array, "... bytes"], format: Format) -> Float[Array, "... weights"]:
+    blocks = data.reshape(-1, format.block_bytes)
+    if format in FLOAT_TYPES:
+        values = lax.bitcast_convert_type(blocks, FLOAT_TYPES[format]).astype(jnp.float32)
+    else:
+        values = _DECODERS[format](blocks)
+    return values.reshape(*data.shape[:-1], -1)
+
+
+def _fields(blocks: Blocks, *sizes: int) -> list[Blocks]:
+    return lax.split(blocks, sizes, axis=1)  # type: ignore[return-value]
+
+
+def _half(two_bytes: Blocks) -> Array:
+    return lax.bitcast_convert_type(two_bytes, jnp.float16).astype(jnp.float32)[:, None]
+
+
+def _signed(data: Blocks) -> Array:
+    return lax.bitcast_convert_type(data, jnp.int8)
+
+
+def _unpack(data: Blocks, bits: int, run: int) -> Array:
+    """Small integers, stored as the lowest `bits` of `run` bytes, then their next, and so on."""
+    shifts = jnp.arange(0, 8, bits, dtype=jnp.uint8)[:, None]
+    runs = data.reshape(len(data), -1, 1, run)
+    return ((runs >> shifts) & (2**bits - 1)).reshape(len(data), -1).astype(jnp.int32)
+
+
+def _scaled(q: Array, scales: Array, minimums: Array | None = None) -> Array:
+    """Each scale, and each minimum, serves an equal share of the block."""
+    values = scales[..., None] * q.reshape(*scales.shape, -1)
+    return values if minimums is None else values - minimums[..., None]
+
+
+def _q4_0(blocks: Blocks) -> Array:
+    d, low = _fields(blocks, 2, 16)
+    return _half(d) * (_unpack(low, 4, 16) - 8)
+
+
+def _q5_0(blocks: Blocks) -> Array:
+    d, high, low = _fields(blocks, 2, 4, 16)
+    return _half(d) * (_unpack(low, 4, 16) + 16 * _unpack(high, 1, 1) - 16)
+
+
+def _q8_0(blocks: Blocks) -> Array:
+    d, q = _fields(blocks, 2, 32)
+    return _half(d) * _signed(q)
+
+
+def _q2_k(blocks: Blocks) -> Array:
+    scales, q, d, dmin = _fields(blocks, 16, 64, 2, 2)
+    return _scaled(_unpack(q, 2, 32), _half(d) * (scales & 15), _half(dmin) * (scales >> 4))
+
+
+def _q3_k(blocks: Blocks) -> Array:
+    high, low, scales_low, scales_high, d = _fields(blocks, 32, 64, 8, 4, 2)
+    scales = _unpack(scales_low, 4, 8) + 16 * _unpack(scales_high, 2, 4) - 32
+    return _scaled(_unpack(low, 2, 32) + 4 * _unpack(high, 1, 32) - 4, _half(d) * scales)
+
+
+def _q4_or_q5_k(blocks: Blocks, high_bytes: int) -> Array:
+    d, dmin, a, b, c, high, low = _fields(blocks, 2, 2, 4, 4, 4, high_bytes, 128)
+    scales = jnp.concatenate([a & 63, (c & 15) | (a >> 6 << 4)], axis=1)
+    minimums = jnp.concatenate([b & 63, (c >> 4) | (b >> 6 << 4)], axis=1)
+    q = _unpack(low, 4, 32) + (16 * _unpack(high, 1, 32) if high_bytes else 0)
+    return _scaled(q, _half(d) * scales, _half(dmin) * minimums)
+
+
+def _q6_k(blocks: Blocks) -> Array:
+    low, high, scales, d = _fields(blocks, 128, 64, 16, 2)
+    return _scaled(_unpack(low, 4, 64) + 16 * _unpack(high, 2, 32) - 32, _half(d) * _signed(scales))
+
+
+_DECODERS: dict[Format, Callable[[Blocks], Array]] = {
+    Format.Q4_0: _q4_0,
+    Format.Q5_0: _q5_0,
+    Format.Q8_0: _q8_0,
+    Format.Q2_K: _q2_k,
+    Format.Q3_K: _q3_k,
+    Format.Q4_K: partial(_q4_or_q5_k, high_bytes=0),
+    Format.Q5_K: partial(_q4_or_q5_k, high_bytes=32),
+    Format.Q6_K: _q6_k,
+}

@@ -1,0 +1,45 @@
+// AVX2 with FMA and F16C: Haswell, Zen and later.
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+constexpr int kBytes = 32;
+#include "vectors.h"
+
+namespace la_jax {
+namespace {
+
+constexpr int kTileOutputs = 6, kTileVectors = 2;  // 12 sums in 16 registers
+constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
+
+INLINE __m128i half_register(const void* from) { return load<__m128i>(from); }
+INLINE Shorts widen_unsigned(const void* p) { return (Shorts)_mm256_cvtepu8_epi16(half_register(p)); }
+INLINE Shorts widen_signed(const void* p) { return (Shorts)_mm256_cvtepi8_epi16(half_register(p)); }
+INLINE Ints widen_shorts(const void* p) { return (Ints)_mm256_cvtepu16_epi32(half_register(p)); }
+INLINE Floats widen_halves(const void* p) { return _mm256_cvtph_ps(half_register(p)); }
+INLINE Ints round_to_ints(Floats v) { return (Ints)_mm256_cvtps_epi32(v); }
+INLINE Shorts narrow(Ints low, Ints high) {
+  return (Shorts)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)low, (__m256i)high), 0xd8);
+}
+INLINE Shorts fraction_of(Shorts v, Shorts q15) {
+  return (Shorts)_mm256_mulhrs_epi16((__m256i)v, (__m256i)q15);
+}
+INLINE Floats add_pairs(Floats a, Floats b) { return _mm256_hadd_ps(a, b); }
+INLINE Shorts repeat_lane(const void* p) {
+  return (Shorts)_mm256_broadcastsi128_si256(half_register(p));
+}
+INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
+  Ints products;  // in one piece, or GCC hoists the products and spills the sums
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+  return sum;
+}
+
+}  // namespace
+}  // namespace la_jax
+
+#include "x86.h"
+//
+#include "attention.h"
+#include "matmul.h"
+
+const la_jax::Kernels la_jax::kAvx2 = {"avx2", matmul, attention};
+#endif

@@ -1,0 +1,29 @@
+// Which kernels this CPU can run. Compiled for the baseline, so it runs anywhere.
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace la_jax {
+
+const Kernels* available(int index) {
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx = 0, edx;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
+  bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  if (avx512 && index-- == 0) return &kAvx512;
+  if (avx2 && index-- == 0) return &kAvx2;
+#elif defined(__APPLE__)
+  if (index == 0) return &kNeon;  // every Arm Mac has the dot product instructions
+#else
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) && index == 0) return &kNeon;
+#endif
+  return nullptr;
+}
+
+}  // namespace la_jax

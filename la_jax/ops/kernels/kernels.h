@@ -1,0 +1,47 @@
+// What the kernels of one instruction set offer. Nothing here knows about XLA.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace la_jax {
+
+// Runs task(context, i) for each i below count, on any threads, and returns when all are done.
+struct Threads {
+  void (*run)(const void* pool, int64_t count, void (*task)(void*, int64_t), void* context);
+  const void* pool;
+};
+
+// out[rows, outputs] = x[rows, depth] * weights[outputs, depth]^T
+struct Matmul {
+  const float* x;
+  const uint8_t* weights;
+  float* out;
+  int64_t rows, outputs, depth;
+  int64_t format;  // the type's id in GGUF
+  int64_t weight_bytes;
+};
+
+// Row r attends to the keys [0, visible[r][0]) and [visible[r][1], visible[r][2]).
+struct Attention {
+  const float* queries;    // [batch, rows, heads, size]
+  const float* keys;       // [batch, slots, kv_heads, size]
+  const float* values;     // [batch, slots, kv_heads, size]
+  const int32_t* visible;  // [batch, rows, 3]
+  float* out;              // like the queries
+  int64_t batch, rows, heads, slots, kv_heads, size;
+};
+
+// Each returns null, or why it refused.
+struct Kernels {
+  const char* name;
+  const char* (*matmul)(const Matmul&, const Threads&);
+  const char* (*attention)(const Attention&, const Threads&);
+};
+
+extern const Kernels kAvx2, kAvx512, kNeon;
+
+// The kernels that this CPU can run, best first; null past the last.
+const Kernels* available(int index);
+
+}  // namespace la_jax

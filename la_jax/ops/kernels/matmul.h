@@ -1,0 +1,272 @@
+// Matmul in 16-bit integers, straight from the weights as the file stores them.
+//
+// Along the depth, both sides are cut into chunks of 256 with one float unit each. A chunk of
+// weights stays within 4096, so its length is at most 2^16; a chunk of inputs is scaled to a
+// length under 2^15. Their dot product therefore fits an int32 (Cauchy-Schwarz), and an outlier
+// channel costs only its own chunk some of 15 bits.
+//
+// One input row is multiplied by the weights as they are decoded. More rows share the decoding:
+// a tile of weight rows is decoded to the cache and meets every panel of input rows there.
+#pragma once
+
+#include "formats.h"
+
+namespace la_jax {
+namespace {
+
+constexpr float kInputLength = 32600;  // leaves room for rounding
+constexpr int kLanes = kBytes / 16;    // input rows in a vector
+constexpr int kPanelRows = kLanes * kTileVectors;
+constexpr int kStep = kLanes * kLaneDepth;  // int16 in an operand
+constexpr int kBlockOutputs = 48;           // weight rows decoded at once...
+constexpr int kSlabChunks = 8;              // ...and how much of each: together 192 KB, for the L2
+constexpr int64_t kFewRows = 32, kBandRows = 1024;
+constexpr int kPrefetchBytes = 4096;
+
+// A matrix whose rows are read a chunk at a time. A row's last chunk is padded with zeros.
+template <int kBlockWeights, int kBlockBytes> struct Chunked {
+  static constexpr int kChunkBytes = kChunk / kBlockWeights * kBlockBytes;
+  Chunked(const void* bytes, int64_t depth)
+      : bytes(static_cast<const uint8_t*>(bytes)), row_bytes(depth / kBlockWeights * kBlockBytes) {}
+
+  INLINE const uint8_t* chunk(int64_t row, int64_t index, uint8_t (&spare)[kChunkBytes]) const {
+    const uint8_t* start = bytes + row * row_bytes + index * kChunkBytes;
+    int64_t left = row_bytes - index * kChunkBytes;
+    if (left >= kChunkBytes) return start;
+    memset(spare, 0, kChunkBytes);
+    return static_cast<uint8_t*>(memcpy(spare, start, left));
+  }
+  const uint8_t* bytes;
+  int64_t row_bytes;
+};
+template <class Format> using Weights = Chunked<Format::kBlockWeights, Format::kBlockBytes>;
+
+// A prefetch never faults, so it may run past the end; hence integers, not pointers.
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
+
+// Rounds one chunk of an input row into `out`, and returns its unit: NaN if any input is.
+INLINE float round_inputs(const Matmul& m, int64_t row, int64_t chunk, int16_t* out) {
+  uint8_t spare[4 * kChunk];
+  const uint8_t* bytes = Chunked<1, 4>(m.x, m.depth).chunk(row, chunk, spare);
+  auto read = [bytes](int at) { return load<Floats>(bytes + 4 * at); };
+  float shrink = gain_to(1, chunk_peak(read));  // keeps the squares within float32
+  Floats squares = {};
+  UNROLL for (int at = 0; at < kChunk; at += kFloats) {
+    squares += (read(at) * shrink) * (read(at) * shrink);
+  }
+  float length = __builtin_sqrtf(total(squares)) / shrink;
+  round_chunk(read, gain_to(kInputLength, length), [out](int at, Shorts v) { store(out + at, v); });
+  return length * (1 / kInputLength);
+}
+
+template <class Format>
+void multiply_row(const Matmul& m, const int16_t* x, const float* units, int64_t from, int64_t to) {
+  const Weights<Format> weights(m.weights, m.depth);
+  uint8_t spare[weights.kChunkBytes];
+  for (int64_t output = from; output < to; output++) {
+    Floats result = {};
+    for (int64_t chunk = 0; chunk * kChunk < m.depth; chunk++) {
+      const uint8_t* bytes = weights.chunk(output, chunk, spare);
+      UNROLL for (int at = 0; at < weights.kChunkBytes; at += 64) {
+        prefetch(uintptr_t(bytes) + kPrefetchBytes + at);
+      }
+      Ints sums[2] = {};
+      float unit = Format::decode(bytes, [&](int at, Shorts w) {
+        Ints& sum = sums[at / 32 % 2];
+        sum = add_products(sum, w, load<Shorts>(x + chunk * kChunk + at));
+      });
+      result += to_floats(sums[0] + sums[1]) * (unit * units[chunk]);
+    }
+    m.out[output] = total(result);
+  }
+}
+
+// One chunk of kTileOutputs weight rows.
+struct alignas(64) TileChunk {
+  int16_t values[kTileOutputs][kChunk];
+  float units[kTileOutputs];
+};
+
+// One chunk of kPanelRows input rows, in the order in which the tile reads them.
+struct alignas(64) PanelChunk {
+  int16_t values[kChunk / kLaneDepth][kTileVectors][kStep];
+  float units[kPanelRows][4];  // once for each of a lane's four sums
+};
+
+void fill_panel(const Matmul& m, int64_t panel, int64_t chunks, PanelChunk* out) {
+  for (int64_t chunk = 0; chunk < chunks; chunk++) {
+    for (int r = 0; r < kPanelRows; r++) {
+      alignas(64) int16_t values[kChunk];
+      int64_t row = min(panel * kPanelRows + r, m.rows - 1);
+      store(out[chunk].units[r], round_inputs(m, row, chunk, values) - Floats4{});
+      encode_inputs(values, kChunk);
+      for (int step = 0; step < kChunk / kLaneDepth; step++) {
+        memcpy(out[chunk].values[step][r / kLanes] + r % kLanes * kLaneDepth,
+               values + step * kLaneDepth, 2 * kLaneDepth);
+      }
+    }
+  }
+}
+
+template <class Format>
+void fill_tile(const Matmul& m, int64_t output, int64_t first, int64_t chunks, TileChunk* out) {
+  const Weights<Format> weights(m.weights, m.depth);
+  uint8_t spare[weights.kChunkBytes];
+  for (int r = 0; r < kTileOutputs; r++) {
+    for (int64_t c = 0; c < chunks; c++) {
+      int16_t* values = out[c].values[r];
+      const uint8_t* bytes = weights.chunk(min(output + r, m.outputs - 1), first + c, spare);
+      out[c].units[r] = Format::decode(bytes, [=](int at, Shorts w) { store(values + at, w); });
+      encode_weights(values, kChunk);
+    }
+  }
+}
+
+// Weight bytes to pull into the cache while a tile is being multiplied.
+struct Lookahead {
+  uintptr_t address, stride;
+};
+
+// Adds tile * panel over `depth` to the results.
+template <int kVectors>
+void multiply_tile(const TileChunk* tile, const PanelChunk* panel, int64_t depth, Lookahead ahead,
+                   Floats (&results)[kTileVectors][kTileOutputs]) {
+  for (; depth > 0; depth -= kChunk, tile++, panel++) {
+    Sum sums[kVectors][kTileOutputs] = {};
+    int steps = ceil_div(min<int64_t>(depth, kChunk), kLaneDepth), step = 0;
+    do {
+      prefetch(ahead.address += ahead.stride);
+      Operand x[kVectors];
+      UNROLL for (int v = 0; v < kVectors; v++) x[v] = load<Operand>(panel->values[step][v]);
+      UNROLL for (int r = 0; r < kTileOutputs; r++) {
+        Operand w = weight_operand(tile->values[r] + step * kLaneDepth);
+        UNROLL for (int v = 0; v < kVectors; v++) sums[v][r] = add_operands(sums[v][r], w, x[v]);
+      }
+    } while (++step < steps);
+    UNROLL for (int v = 0; v < kVectors; v++) {
+      Floats units = load<Floats>(panel->units[v * kLanes]);
+      UNROLL for (int r = 0; r < kTileOutputs; r++) {
+        results[v][r] += sum_to_floats(sums[v][r]) * (units * tile->units[r]);
+      }
+    }
+  }
+}
+
+// Sums the four floats of each lane of a, b, c and d, giving [a, b, c, d] in that lane.
+INLINE Floats lane_totals(Floats a, Floats b, Floats c, Floats d) {
+  return add_pairs(add_pairs(a, b), add_pairs(c, d));
+}
+
+// Multiplies a tile by a panel, and writes to the output or, past the first slab, adds to it.
+void apply_tile(const Matmul& m, const TileChunk* tile, const PanelChunk* panel, int64_t depth,
+                int64_t row, int64_t output, bool add, Lookahead ahead) {
+  int rows = min<int64_t>(kPanelRows, m.rows - row);
+  int outputs = min<int64_t>(kTileOutputs, m.outputs - output);
+  Floats results[kTileVectors][kTileOutputs];
+  UNROLL for (auto& vector : results) UNROLL for (Floats& result : vector) result = Floats{};
+  with_constant<kTileVectors>(ceil_div(rows, kLanes), [&](auto vectors) {
+    multiply_tile<vectors.value>(tile, panel, depth, ahead, results);
+  });
+  UNROLL for (int first = 0; first < kTileOutputs; first += 4) {
+    float totals[kPanelRows][4];
+    UNROLL for (int v = 0; v < kTileVectors; v++) {
+      auto at = [&](int i) { return results[v][min(first + i, kTileOutputs - 1)]; };
+      store(totals[v * kLanes], lane_totals(at(0), at(1), at(2), at(3)));
+    }
+    auto write = [&](int count) {
+      for (int r = 0; r < rows; r++) {
+        float* out = m.out + (row + r) * m.outputs + output + first;
+        for (int i = 0; i < count; i++) out[i] = totals[r][i] + (add ? out[i] : 0);
+      }
+    };
+    outputs == kTileOutputs ? write(min(4, kTileOutputs - first)) : write(min(4, outputs - first));
+  }
+}
+
+// All input rows against up to kBlockOutputs weight rows.
+template <class Format> void multiply_block(const Matmul& m, const PanelChunk* panels, int64_t from) {
+  constexpr int kTiles = kBlockOutputs / kTileOutputs;
+  static thread_local TileChunk tiles[kTiles][kSlabChunks];
+  const int64_t chunks = ceil_div(m.depth, kChunk);
+  const int64_t slab = ceil_div(chunks, ceil_div(chunks, kSlabChunks));
+  const int64_t tile_count = min<int64_t>(kTiles, ceil_div(m.outputs - from, kTileOutputs));
+  const Weights<Format> weights(m.weights, m.depth);
+  auto work = [&](TileChunk* tile, int64_t output, int64_t first, int64_t row, Lookahead ahead) {
+    if (row == 0) fill_tile<Format>(m, output, first, min(slab, chunks - first), tile);
+    apply_tile(m, tile, panels + row / kPanelRows * chunks + first,
+               min(slab * kChunk, m.depth - first * kChunk), row, output, first > 0, ahead);
+  };
+
+  if (m.rows > kFewRows) {
+    for (int64_t first = 0; first < chunks; first += slab) {
+      for (int64_t row = 0; row < m.rows; row += kPanelRows) {
+        for (int64_t t = 0; t < tile_count; t++) {
+          work(tiles[t], from + t * kTileOutputs, first, row, {uintptr_t(tiles), 0});
+        }
+      }
+    }
+    return;
+  }
+  // With few rows, memory is the limit: go through it in order, fetching the next tile meanwhile.
+  const int64_t passes = ceil_div(m.rows, kPanelRows);
+  const int64_t chunk_share = kTileOutputs * weights.kChunkBytes / passes;
+  for (int64_t output = from; output < from + tile_count * kTileOutputs; output += kTileOutputs) {
+    Lookahead ahead = {uintptr_t(weights.bytes) + (output + kTileOutputs) * weights.row_bytes,
+                       uintptr_t(ceil_div(chunk_share, kChunk / kLaneDepth))};
+    for (int64_t first = 0; first < chunks; first += slab) {
+      for (int64_t row = 0; row < m.rows; row += kPanelRows) {
+        work(tiles[0], output, first, row, ahead);
+        ahead.address += chunk_share * slab;
+      }
+    }
+  }
+}
+
+template <class Format> const char* multiply(const Matmul& m, const Threads& threads) {
+  if (m.depth % Format::kBlockWeights ||
+      m.weight_bytes != m.outputs * Weights<Format>(nullptr, m.depth).row_bytes) {
+    return "the weights' size does not match their shape";
+  }
+  static thread_local Scratch scratch;
+  const int64_t chunks = ceil_div(m.depth, kChunk);
+  // Long runs of neighbouring rows keep the prefetching on target; short ones balance the threads.
+  const int64_t blocks = ceil_div(m.outputs, kBlockOutputs);
+  const int64_t run = kBlockOutputs * (m.rows > kFewRows ? 1 : ceil_div(blocks, 64));
+  auto each_run = [&](auto work) {
+    parallel_for(threads, ceil_div(m.outputs, run),
+                 [&](int64_t i) { work(i * run, min(i * run + run, m.outputs)); });
+  };
+
+  if (m.rows == 1) {
+    int16_t* x = scratch.get<int16_t>(chunks * (kChunk + 2));
+    if (!x) return "out of memory";
+    float* units = reinterpret_cast<float*>(x + chunks * kChunk);
+    for (int64_t c = 0; c < chunks; c++) units[c] = round_inputs(m, 0, c, x + c * kChunk);
+    each_run([&](int64_t from, int64_t to) { multiply_row<Format>(m, x, units, from, to); });
+    return nullptr;
+  }
+  const int64_t panel_count = ceil_div(m.rows, kPanelRows);
+  PanelChunk* panels = scratch.get<PanelChunk>(panel_count * chunks);
+  if (!panels) return "out of memory";
+  parallel_for(threads, panel_count, [&](int64_t p) { fill_panel(m, p, chunks, panels + p * chunks); });
+  each_run([&](int64_t from, int64_t to) {
+    for (; from < to; from += kBlockOutputs) multiply_block<Format>(m, panels, from);
+  });
+  return nullptr;
+}
+
+const char* matmul(const Matmul& whole, const Threads& threads) {
+  if (whole.depth < 1) return "the inputs have no channels";
+  const char* error = nullptr;
+  // A band of rows at a time, so that the rounded inputs stay in the last cache.
+  for (int64_t row = 0; row < whole.rows && !error; row += kBandRows) {
+    Matmul m = whole;
+    m.x += row * m.depth, m.out += row * m.outputs, m.rows = min(kBandRows, whole.rows - row);
+    auto run = [&](auto format) { error = multiply<decltype(format)>(m, threads); };
+    if (!with_format(m.format, run)) error = "no kernel for this weight format";
+  }
+  return error;
+}
+
+}  // namespace
+}  // namespace la_jax

@@ -1,0 +1,50 @@
+// What AVX2 and AVX-512 share.
+#pragma once
+
+namespace la_jax {
+namespace {
+
+typedef __m256 Floats8;
+
+INLINE float read_half(const void* p) { return _cvtsh_ss(load<uint16_t>(p)); }
+
+// The float16 at the start of each of eight blocks.
+template <int kStride> INLINE Floats8 read_halves(const uint8_t* p) {
+  auto at = [p](int block) { return load<int16_t>(p + block * kStride); };
+  return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
+}
+INLINE Floats8 bytes_to_floats(uint64_t bytes) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
+}
+INLINE float largest_magnitude(Floats8 v) {
+  v = _mm256_andnot_ps(_mm256_set1_ps(-0.0f), v);
+  __m128 q = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+  q = _mm_max_ps(q, _mm_movehl_ps(q, q));
+  return _mm_max_ss(q, _mm_movehdup_ps(q))[0];
+}
+
+// Eight int16 factors, each stored twice: a 32-bit broadcast from memory costs no shuffle.
+struct Factors {
+  INLINE explicit Factors(Floats8 values) {
+    const __m256i twice = _mm256_setr_epi64x(0x0504050401000100, 0x0d0c0d0c09080908,
+                                             0x0504050401000100, 0x0d0c0d0c09080908);
+    store(pairs, _mm256_shuffle_epi8(_mm256_cvtps_epi32(values), twice));
+    asm("" : "+m"(pairs));
+  }
+  INLINE Shorts operator[](int i) const { return (Shorts)(pairs[i] + Ints{}); }
+  alignas(32) int32_t pairs[8];
+};
+
+// The tile multiplies 8 int16 of a weight row, repeated in each 128-bit lane, by 8 of one input
+// row per lane.
+constexpr int kLaneDepth = 8;
+typedef Shorts Operand;
+typedef Ints Sum;
+INLINE void encode_inputs(int16_t*, int) {}
+INLINE void encode_weights(int16_t*, int) {}
+INLINE Operand weight_operand(const int16_t* p) { return repeat_lane(p); }
+INLINE Floats sum_to_floats(Sum sum) { return to_floats(sum); }
+INLINE Sum add_operands(Sum sum, Operand w, Operand x) { return add_products(sum, w, x); }
+
+}  // namespace
+}  // namespace la_jax

@@ -1,0 +1,97 @@
+"""The C++ kernels in `kernels/`, called from inside jitted programs through `jax.ffi`."""
+
+import ctypes
+import os
+from dataclasses import dataclass
+from functools import cache
+from itertools import count, takewhile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from la_jax.config import check_choice
+from la_jax.folders import cache_folder
+from la_jax.formats import FLOAT_TYPES, Format
+from la_jax.ops import compiler
+from la_jax.ops.visibility import Visible
+from la_jax.ops.weights import Packed
+
+FORMATS = frozenset({*FLOAT_TYPES, Format.Q8_0, Format.Q6_K, Format.Q5_K, Format.Q4_K})
+MAX_HEAD_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Support:
+    instruction_sets: tuple[str, ...] = ()  # those that this CPU runs, the one in use first
+    obstacle: str = ""  # why there are none
+
+
+@cache
+def support() -> Support:
+    """Load the kernels, once. LA_JAX_KERNELS names an instruction set, or `none`."""
+    wanted = os.environ.get("LA_JAX_KERNELS")
+    if wanted == "none":
+        return Support(obstacle="LA_JAX_KERNELS is none")
+    try:
+        library = ctypes.CDLL(str(_library_path()))
+    except (compiler.CompileError, OSError) as error:
+        return Support(obstacle=str(error))
+    library.la_jax_instruction_set.restype = ctypes.c_char_p
+    names = [name.decode() for name in takewhile(bool, map(library.la_jax_instruction_set, count()))]
+    if not names:
+        return Support(obstacle="this CPU has neither AVX2 nor NEON's dot product")
+    if wanted:
+        check_choice("LA_JAX_KERNELS", wanted, (*names, "none"))
+    for target in "la_jax_matmul", "la_jax_attention":
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), "cpu")
+    return Support(tuple(sorted(names, key=lambda name: name != wanted)))
+
+
+def _library_path() -> Path:
+    """The installed library. A checkout that was never built compiles one into the cache."""
+    cached = cache_folder() / "kernels"
+    for folder in compiler.SOURCES, cached:
+        if (path := folder / compiler.library_name()).exists():
+            return path
+    return compiler.build(cached)
+
+
+def matmul(
+    x: Float[Array, "rows inputs"], weight: Packed, instruction_set: str | None = None
+) -> Float[Array, "rows outputs"]:
+    @jax.custom_batching.custom_vmap
+    def call(x: Array, data: Array) -> Array:
+        out = jax.ShapeDtypeStruct((len(x), weight.shape[0]), jnp.float32)
+        return jax.ffi.ffi_call("la_jax_matmul", out)(
+            x,
+            data,
+            instruction_set=instruction_set or support().instruction_sets[0],
+            format=np.int64(weight.format.gguf_id),
+            skip=np.int64(weight.skip),
+        )
+
+    @call.def_vmap
+    def batched(size: int, is_batched: list[bool], x: Array, data: Array) -> tuple[Array, bool]:
+        if not is_batched[1]:  # more rows for the same weights: read them once
+            return call(x.reshape(-1, x.shape[-1]), data).reshape(*x.shape[:2], -1), True
+        x = x if is_batched[0] else jnp.broadcast_to(x, (size, *x.shape))
+        return lax.map(lambda pair: call(*pair), (x, data)), True
+
+    return call(x, weight.data)
+
+
+def attention(
+    queries: Float[Array, "rows heads size"],
+    keys: Float[Array, "slots kv_heads size"],
+    values: Float[Array, "slots kv_heads size"],
+    visible: Visible,
+    instruction_set: str | None = None,
+) -> Float[Array, "rows heads size"]:
+    out = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
+    call = jax.ffi.ffi_call("la_jax_attention", out, vmap_method="broadcast_all")
+    instruction_set = instruction_set or support().instruction_sets[0]
+    return call(queries, keys, values, visible, instruction_set=instruction_set)

@@ -1,0 +1,127 @@
+"""Matmul and attention in plain JAX: the reference for every other back end.
+
+Both work a tile at a time, so that neither a widened matrix nor all the scores ever exist. A tile
+should fit the cache on a CPU, and keep the card busy on a GPU.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from la_jax.ops.visibility import as_mask
+from la_jax.ops.weights import Packed
+
+_GPU_TILE = 2**25  # elements
+_CPU_TILE = 2**20
+_CPU_TILE_FOR_FEW_ROWS = 2**17
+
+
+def contract(spec: str, a: Array, b: Array, dtype: Any) -> Array:
+    """An einsum of operands rounded to `dtype`, summed in float32. "highest" turns TF32 off."""
+    precision = "highest" if dtype == jnp.float32 else None
+    a, b = a.astype(dtype), b.astype(dtype)
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def matmul(
+    x: Float[Array, "rows inputs"], weight: Packed, dtype: Any
+) -> Float[Array, "rows outputs"]:
+    def tiled(x: Array, weight: Packed, elements: int) -> Array:
+        # Tied to x, the widening can't be moved out of the decoding loop or ahead of its layer.
+        x, weight = lax.optimization_barrier((x, weight))
+        tile, firsts, rest = _tiles(weight, elements)
+
+        def part(first: Array | int, count: int) -> Array:
+            return contract("ri,oi->ro", x, weight.rows(first, count), dtype)
+
+        last = part(weight.shape[0] - rest, rest)
+        if not len(firsts):
+            return last
+        parts = rearrange(lax.map(lambda first: part(first, tile), firsts), "t r o -> r (t o)")
+        return jnp.concatenate([parts, last], axis=1)
+
+    return _per_platform(tiled, _CPU_TILE if len(x) > 16 else _CPU_TILE_FOR_FEW_ROWS, x, weight)
+
+
+def matmul_transposed(
+    y: Float[Array, "rows outputs"], weight: Packed, dtype: Any
+) -> Float[Array, "rows inputs"]:
+    def tiled(y: Array, weight: Packed, elements: int) -> Array:
+        y, weight = lax.optimization_barrier((y, weight))
+        tile, firsts, rest = _tiles(weight, elements)
+
+        def part(first: Array | int, count: int) -> Array:
+            columns = lax.dynamic_slice_in_dim(y, first, count, axis=1)
+            return contract("ro,oi->ri", columns, weight.rows(first, count), dtype)
+
+        last = part(weight.shape[0] - rest, rest)
+        if not len(firsts):
+            return last
+        return lax.scan(lambda total, first: (total + part(first, tile), None), last, firsts)[0]
+
+    return _per_platform(tiled, _CPU_TILE, y, weight)
+
+
+def attention_weights(
+    queries: Float[Array, "rows heads size"],
+    keys: Float[Array, "slots kv_heads size"],
+    visible: Int[Array, "rows 3"],
+    dtype: Any = jnp.float32,
+) -> Float[Array, "heads rows slots"]:
+    grouped = rearrange(queries, "r (kv g) d -> r kv g d", kv=keys.shape[1])
+    scores = contract("rkgd,skd->kgrs", grouped, keys, dtype) * queries.shape[-1] ** -0.5
+    scores = jnp.where(as_mask(visible, len(keys)), scores, jnp.finfo(jnp.float32).min)
+    return rearrange(jax.nn.softmax(scores), "kv g r s -> (kv g) r s")
+
+
+def attention(
+    queries: Float[Array, "rows heads size"],
+    keys: Float[Array, "slots kv_heads size"],
+    values: Float[Array, "slots kv_heads size"],
+    visible: Int[Array, "rows 3"],
+    dtype: Any,
+) -> Float[Array, "rows heads size"]:
+    (rows, heads, _), (slots, kv_heads, _) = queries.shape, keys.shape
+
+    def whole(queries: Array, keys: Array, values: Array, visible: Array) -> Array:
+        weights = attention_weights(queries, keys, visible, dtype)
+        grouped = rearrange(weights, "(kv g) r s -> kv g r s", kv=keys.shape[1])
+        return contract("kgrs,skd->kgrd", grouped, values, dtype).transpose(2, 0, 1, 3)
+
+    def tiled(queries: Array, keys: Array, values: Array, visible: Array, elements: int) -> Array:
+        if rows * heads * slots <= elements:
+            return whole(queries, keys, values, visible).reshape(queries.shape)
+
+        def one_head(head: tuple[Array, Array, Array]) -> Array:
+            queries, keys, values = head
+
+            @jax.checkpoint  # or a gradient would keep every tile's scores
+            def one_row(row: tuple[Array, Array]) -> Array:
+                return whole(row[0][None], keys[:, None], values[:, None], row[1][None])[0, 0]
+
+            at_once = max(elements // slots, 128) // (heads // kv_heads)
+            return lax.map(one_row, (queries, visible), batch_size=min(max(at_once, 1), rows))
+
+        by_head = rearrange(queries, "r (kv g) d -> kv r g d", kv=kv_heads)
+        out = lax.map(one_head, (by_head, keys.swapaxes(0, 1), values.swapaxes(0, 1)))
+        return rearrange(out, "kv r g d -> r (kv g) d")
+
+    return _per_platform(tiled, _CPU_TILE, queries, keys, values, visible)
+
+
+def _per_platform(tiled: Any, cpu_tile: int, *arguments: Any) -> Array:
+    cpu, other = (partial(tiled, elements=elements) for elements in (cpu_tile, _GPU_TILE))
+    return lax.platform_dependent(*arguments, cpu=cpu, default=other)
+
+
+def _tiles(weight: Packed, elements: int) -> tuple[int, Array, int]:
+    """Rows in a tile, where each tile but the last starts, and the rows of the last."""
+    outputs, inputs = weight.shape
+    tile = max(elements // inputs // 16 * 16, 16)
+    full = (outputs - 1) // tile
+    return tile, tile * jnp.arange(full), outputs - full * tile
