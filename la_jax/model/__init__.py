@@ -1,0 +1,1 @@
+"""The Flax modules. They see one picture and one sequence; `jax.vmap` makes batches."""

@@ -1,0 +1,71 @@
+"""Layers that the vision tower and the language model share."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from la_jax.config import Backend
+from la_jax.ops.api import matmul
+from la_jax.ops.weights import Weight
+
+
+def matrix(module: nn.Module, name: str, shape: tuple[int, int]) -> Weight:
+    """An (outputs, inputs) parameter. `Module.param` alone would reject a packed one."""
+    if module.has_variable("params", name):
+        return module.get_variable("params", name)
+    return module.param(name, nn.initializers.lecun_normal(in_axis=1, out_axis=0), shape)
+
+
+class Linear(nn.Module):
+    outputs: int
+    backend: Backend
+    use_bias: bool = True
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        y = matmul(x, matrix(self, "weight", (self.outputs, x.shape[-1])), self.backend)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.outputs,))
+        return y
+
+
+class RMSNorm(nn.Module):
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return _unit_rms(x, self.eps) * self.param("weight", nn.initializers.ones, x.shape[-1:])
+
+
+class LayerNorm(nn.Module):
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        weight = self.param("weight", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        return _unit_rms(x - x.mean(axis=-1, keepdims=True), self.eps) * weight + bias
+
+
+def _unit_rms(x: Array, eps: float) -> Array:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + eps)
+
+
+def call_repeated(layer: nn.Module, *inputs: Any) -> Any:
+    """`layer(*inputs)`, traced once for all the layers that look alike, and recomputed in a
+    backward pass rather than stored.
+
+    `nn.scan` would need the layers' weights stacked, which copies a mapped file and fails when
+    their formats differ.
+    """
+    if layer.is_initializing() or layer.is_mutable_collection("intermediates"):
+        return layer(*inputs)
+    return _apply(layer.clone(parent=None, name=None), layer.variables, *inputs)
+
+
+@jax.jit(static_argnums=0)
+def _apply(layer: nn.Module, variables: Any, *inputs: Any) -> Any:
+    return jax.checkpoint(layer.apply)(variables, *inputs)
