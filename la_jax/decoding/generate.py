@@ -1,0 +1,63 @@
+"""The whole job as one pure function."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Key
+
+from la_jax.config import Config, Options
+from la_jax.decoding.loop import advance
+from la_jax.decoding.sampling import Sampling
+from la_jax.decoding.state import BLOCK, STEP_SLOTS, Method, begin
+from la_jax.image import to_patches
+from la_jax.model.composite import LocateAnything
+from la_jax.model.qwen2 import empty_cache
+from la_jax.ops.weights import Params
+
+
+class Generation(NamedTuple):
+    """The answer is `token_ids[:length]`; the rest is padded with -1, and probability 0."""
+
+    token_ids: Int[Array, " room"]
+    probabilities: Float[Array, " room"]
+    length: Int[Array, ""]
+    steps: Int[Array, ""]
+    stop: Int[Array, ""]  # 1: the model ended it, 2: the budget did, 3: the guard did
+
+
+def generate(
+    config: Config,
+    params: Params,
+    pixels: Float[Array, "height breadth 3"],
+    token_ids: Int[Array, " prompt"],
+    options: Options = Options(),  # noqa: B008 (frozen)
+    key: Key[Array, ""] | None = None,
+) -> Generation:
+    """Answer one prompt. Under `jax.jit`, `config` and `options` are static."""
+    length, budget = len(token_ids), options.max_new_tokens
+    slots = length + budget + STEP_SLOTS
+    model = LocateAnything(config).bind({"params": params})
+    prompt = model.embed(token_ids[:-1], model.see(*to_patches(pixels, config.vision)))
+    _, cache = model.language(prompt, empty_cache(config.language, slots))
+
+    tokens = jnp.zeros(slots, jnp.int32).at[:length].set(token_ids)
+    key = item_key(options.seed, 0) if key is None else key
+    batch = jax.tree.map(lambda x: x[None], begin(options.mode, cache, tokens, length, budget, key))
+    method = Method(config, options.mode, options.guard)
+    batch = advance(method, params, Sampling.of(options), batch, budget)
+
+    answer = slice(length, length + budget + BLOCK - 1)  # a block may pass the budget
+    used = jnp.arange(slots) < batch.length[0]
+    return Generation(
+        jnp.where(used, batch.record.token[0], -1)[answer],
+        jnp.where(used, batch.record.probability[0], 0)[answer],
+        batch.length[0] - length,
+        batch.steps[0],
+        batch.stop[0],
+    )
+
+
+def item_key(seed: Array | int, index: Array | int) -> Key[Array, ""]:
+    """The sampling key of the question with this index."""
+    return jax.random.fold_in(jax.random.key(seed), index)

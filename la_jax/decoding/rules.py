@@ -1,0 +1,91 @@
+"""Parallel Box Decoding's rules: from six rows of probabilities to the tokens to commit."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from la_jax.config import TokenIds
+
+Block = Int[Array, " 6"]
+
+
+class Commit(NamedTuple):
+    """The first `count` of `tokens` join the answer."""
+
+    tokens: Block
+    count: Int[Array, ""]
+    ends: Bool[Array, ""]  # the answer is complete
+    in_blocks: Bool[Array, ""]  # the next step is a block step
+
+
+def is_coordinate(tokens: Array, ids: TokenIds) -> Array:
+    return (ids.coord_start <= tokens) & (tokens <= ids.coord_end)
+
+
+def candidates(
+    p: Float[Array, "6 vocabulary"], picks: Block, ids: TokenIds, *, hybrid: bool, guard: bool
+) -> Block:
+    """Read the block as an empty box, a box, a label, or else as its six picks."""
+    top_p, top = lax.top_k(p, 5)
+    coordinate = (top_p > 0) & is_coordinate(top, ids)  # filtered-out tokens count for nothing
+    word = (top_p > 0) & ~is_coordinate(top, ids)
+
+    empty = jnp.array([ids.box_start, ids.none, ids.box_end, ids.null, ids.null, ids.null])
+    p_empty = p[jnp.arange(5), empty[:5]]
+    is_empty = (p_empty[0] >= 0.7) & (p_empty[1:] > jnp.array([0.2, 0.2, 0.1, 0.1])).all()
+
+    options, allowed = top[1:5, :4], coordinate[1:5, :4]
+    corners = _first(options, allowed)
+    if hybrid:
+        highest = options.max(axis=1, where=allowed, initial=ids.coord_start)
+        lowest = options.min(axis=1, where=allowed, initial=ids.coord_end)
+        doubtful = (_first(top_p[1:5, :4], allowed) < 0.9) & (highest - lowest > 60)
+        corners = jnp.where(doubtful, ids.null, corners)
+    box = jnp.hstack([ids.box_start, corners, ids.box_end])
+    closes = p[5, ids.box_end] + p[5, ids.null] + p[5, ids.end] >= 0.2
+    is_box = closes & allowed.any(axis=1).all()
+    if guard:  # without this, "I am done" can be read as a box
+        is_box &= top[0, 0] == ids.box_start
+
+    label = jnp.hstack([ids.ref_start, _first(top[1:], word[1:])])
+    is_label = (p[0, ids.ref_start] >= 0.6) & word[1:].any(axis=1).all()
+
+    return jnp.select([is_empty, is_box, is_label], [empty, box, label], picks)
+
+
+def commit_block(c: Block, ids: TokenIds, *, hybrid: bool) -> Commit:
+    """How many of the candidates to keep, and what comes next."""
+    ends = (c[0] == ids.null) | (c[0] == ids.end)
+    opens = c[0] == ids.box_start
+    coordinates = leading(is_coordinate(c[1:5], ids))
+    empty = opens & (c[1] == ids.none)
+    whole = opens & ((coordinates == 2) | (coordinates == 4)) & (c[coordinates + 1] == ids.box_end)
+    broken = opens & ~empty & ~whole
+
+    words = leading(c != ids.null)
+    words -= (words >= 2) & (c[words - 1] == ids.ref_end) & (c[words - 2] == ids.ref_end)
+
+    count = jnp.select(
+        [ends, empty, whole, broken], [1, 3, coordinates + 2, coordinates + 1 if hybrid else 6], words
+    )
+    tokens = jnp.select([ends, empty], [c.at[0].set(ids.end), c.at[2].set(ids.box_end)], c)
+    return Commit(tokens, count, ends, in_blocks=~(broken & hybrid))
+
+
+def commit_token(token: Int[Array, ""], ids: TokenIds, *, hybrid: bool) -> Commit:
+    """A token step. In `hybrid` it only finishes a box; anything else there ends the answer."""
+    closes = token == ids.box_end
+    in_box = closes | is_coordinate(token, ids) | (token == ids.none)
+    ends = ~in_box if hybrid else token == ids.end
+    return Commit(jnp.full(6, token), jnp.int32(1), ends, in_blocks=closes & hybrid)
+
+
+def leading(flags: Bool[Array, " n"]) -> Int[Array, ""]:
+    """How many flags are set before the first that is not."""
+    return jnp.where(flags, len(flags), jnp.arange(len(flags))).min()
+
+
+def _first(values: Array, allowed: Array) -> Array:
+    return jnp.take_along_axis(values, allowed.argmax(axis=1, keepdims=True), axis=1)[:, 0]
