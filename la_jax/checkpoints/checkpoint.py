@@ -51,7 +51,7 @@ def match_tensors(
         raise damaged(source, f"lacks the tensor {_first_of(missing)}")
     if surplus := [name for name in stored if name not in table]:
         raise damaged(source, f"holds the unknown tensor {_first_of(surplus)}")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, entry in table.items():
         if name not in stored:
             tensors[HEAD] = tensors[EMBEDDING]

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,18 +28,21 @@ _FORMATS = {np.dtype(dtype): kind for kind, dtype in FLOAT_TYPES.items()}
 @contextmanager
 def quiet_orbax() -> Iterator[ModuleType]:
     """`orbax.checkpoint`, kept from configuring the root logger, as it does if nobody has."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
     try:
-        import orbax.checkpoint
+        yield _import_orbax()
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
+def _import_orbax() -> ModuleType:
+    try:
+        return import_module("orbax.checkpoint")
     except ImportError as error:
         raise CheckpointError(
             "Orbax checkpoints need the orbax-checkpoint package: install la-jax[train]."
         ) from error
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
-    try:
-        yield orbax.checkpoint
-    finally:
-        logging.root.removeHandler(placeholder)
 
 
 def read(folder: Path) -> Checkpoint:
@@ -64,7 +68,7 @@ def read(folder: Path) -> Checkpoint:
 
 def _restore(folder: Path, most_weights: int) -> list[tuple[str, Any]]:
     try:
-        with quiet_orbax() as ocp, ocp.PyTreeCheckpointer() as checkpointer:
+        with quiet_orbax() as ocp, _reader(ocp) as checkpointer:
             metadata = checkpointer.metadata(folder.resolve())
             tree = getattr(metadata, "item_metadata", metadata).tree
             if sum(math.prod(leaf.shape) for _, leaf in _leaves(tree)) > most_weights:
@@ -74,6 +78,27 @@ def _restore(folder: Path, most_weights: int) -> list[tuple[str, Any]]:
         raise
     except Exception as error:  # Orbax and TensorStore raise a dozen built-in kinds
         raise damaged(folder, f"cannot be restored ({quoted(str(error))})") from error
+
+
+def _reader(ocp: Any) -> Any:
+    """Reads one array at a time: else one failure makes every pending read print a traceback."""
+
+    class OneByOne(ocp.type_handlers.NumpyHandler):
+        async def metadata(self, infos: Sequence[Any]) -> list[Any]:
+            read_one = super().metadata
+            return [(await read_one([info]))[0] for info in infos]
+
+        async def deserialize(self, infos: Sequence[Any], args: Any = None) -> list[Any]:
+            read_one = super().deserialize
+            return [(await read_one([info]))[0] for info in infos]
+
+    class SavedFromJax(OneByOne):
+        def typestr(self) -> str:
+            return "jax.Array"
+
+    handlers = (np.ndarray, OneByOne()), (import_module("jax").Array, SavedFromJax())
+    registry = ocp.type_handlers.create_type_handler_registry(*handlers)
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
 
 
 def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -79,14 +79,15 @@ def parse_object(source: object, text: str | bytes) -> dict[str, Any]:
 
 
 def release(view: NDArray[Any]) -> None:
-    """Let go of the pages under a view of a mapped file. They are read again if it is used."""
+    """Let go of the pages of the mapped file under `view`. They are read again when used.
+
+    All of them, because touching one page also maps its neighbours.
+    """
     owner: Any = view
     while isinstance(owner, np.ndarray):
-        whole, owner = owner, owner.base
+        owner = owner.base
     if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and not view.flags.writeable:
-        start = view.ctypes.data - whole.ctypes.data
-        lead = start % mmap.PAGESIZE
-        owner.madvise(mmap.MADV_DONTNEED, start - lead, lead + view.nbytes)
+        owner.madvise(mmap.MADV_DONTNEED)
 
 
 class Extent(NamedTuple):

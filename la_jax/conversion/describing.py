@@ -1,6 +1,7 @@
 """A checkpoint in a few lines for people. No weight is read."""
 
 import math
+import os
 from collections import defaultdict
 
 from la_jax.checkpoints import Checkpoint
@@ -48,7 +49,7 @@ def _files(checkpoint: Checkpoint) -> str:
     sizes = {path: path.stat().st_size for path in checkpoint.files}
     names = [path.name for path in sorted(sizes, key=sizes.__getitem__, reverse=True)]
     if len(names) > _FILES_SHOWN:
-        names[2:] = [f"{len(names) - 2} more"]
+        names = [f"{len(names)} files under {os.path.commonpath([p.absolute() for p in sizes])}"]
     return f"{in_bytes(sum(sizes.values()))} in {', '.join(names)}"
 
 

@@ -16,7 +16,7 @@ _DATA_ALIGNMENT = 64  # JAX maps an array without a copy only at this alignment
 def write(stream: Stream, folder: Path) -> None:
     write_description(stream, folder)
     shards = _cut_into_shards(stream)
-    shard_of = {}
+    shard_of: dict[str, str] = {}
     for number, entries in enumerate(shards, start=1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_shard(stream, entries, folder / name)

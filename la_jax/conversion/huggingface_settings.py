@@ -54,6 +54,8 @@ def write_description(stream: Stream, folder: Path) -> None:
     folder.mkdir()
     write_json(folder / CONFIG, _model_settings(checkpoint, dtype))
     write_json(folder / PREPROCESSOR, _picture_settings(checkpoint.config.vision))
+    processor = {"auto_map": _PROCESSOR, "processor_class": "LocateAnythingProcessor"}
+    write_json(folder / "processor_config.json", processor)
     write_json(folder / "chat_template.json", {"chat_template": _CHAT_TEMPLATE})
     _write_tokenizer(checkpoint, folder)
 

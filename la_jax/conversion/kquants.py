@@ -16,7 +16,7 @@ Bytes = NDArray[np.uint8]
 
 # A first grid spans a group's range in this many more steps than the type has. Clipping the
 # extremes a little, or leaving a level unused, often lets the rest fall nearer to their levels.
-_OFFSET_STRETCHES = (-0.5, 0.0, 0.5)
+_OFFSET_STRETCHES = (-0.5, 0.1, 0.7)
 _SYMMETRIC_STRETCHES = (-1.5, -1.0, -0.6, -0.3, 0.0, 0.3, 0.6)
 
 
@@ -75,9 +75,13 @@ def _fit_offset_grids(groups: Floats, top: int) -> tuple[Floats, Floats]:
     least, most, mean = np.minimum(groups.min(axis=0), 0), groups.max(axis=0), groups.mean(axis=0)
     centred = groups - mean
     best_step, best_drop, best_gain = (most - least) / top, -least, np.zeros_like(mean)
-    for stretch in _OFFSET_STRETCHES:
-        step = (most - least) / (top + stretch)
-        levels = _nearest(groups - (least + step * (stretch / 2)), step, 0, top)
+    for stretch in (*_OFFSET_STRETCHES, None):
+        if stretch is None:  # a last round from the best grid so far
+            step, drop = best_step, best_drop
+        else:
+            step = (most - least) / (top + stretch)
+            drop = -least - step * (stretch / 2)
+        levels = _nearest(groups + drop, step, 0, top)
         mean_level = levels.sum(axis=0) / size
         overlap = _dot(levels, centred)
         step = _ratio(overlap, _dot(levels, levels) - size * mean_level**2)
@@ -121,7 +125,7 @@ def _blocks(levels: Floats) -> Bytes:
     return levels.astype(np.uint8).T.reshape(-1, 256)
 
 
-def _pack(levels: Bytes, bits: int, stride: int) -> Bytes:
+def _pack(levels: NDArray[np.integer], bits: int, stride: int) -> Bytes:
     """Levels that lie `stride` apart share a byte, the first in its lowest bits."""
     pattern = "block (run slot byte) -> slot block (run byte)"
     slots = rearrange(levels, pattern, slot=8 // bits, byte=stride)

@@ -90,6 +90,21 @@ def test_orbax_alone_restores_the_parameter_tree(demo, orbax_folder):
     assert np.array_equal(weight, demo.tensors[UP].values())
 
 
+def test_a_tree_changed_and_saved_from_jax_is_read(orbax_folder, tmp_path):
+    import jax
+    import orbax.checkpoint as ocp
+
+    folder = shutil.copytree(orbax_folder, tmp_path / "copy")
+    with ocp.StandardCheckpointer() as checkpointer:
+        params = jax.device_put(checkpointer.restore(folder / "params"))
+        params["language"]["layer_1"]["mlp"]["up"]["weight"] *= 0
+        checkpointer.save(folder / "params", params, force=True)
+    tensors = open_checkpoint(folder).tensors
+    assert tensors[HEAD].values().any()
+    assert not tensors[UP].values().any()
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_bad_orbax_checkpoints(orbax_folder, tmp_path):
     folder = shutil.copytree(orbax_folder, tmp_path / "copy")
     set_json(folder / "config.json", ["text_config", "num_hidden_layers"], 2)
@@ -202,7 +217,7 @@ def test_source_pages_are_released(tmp_path):
     convert(source, tmp_path / "a.gguf", "f16")
     after = resident_kb()
     assert all(tensor.data.sum() for tensor in source.tensors.values())
-    assert after < resident_kb() * 0.6
+    assert after < resident_kb() * 0.1
 
 
 def test_the_command_never_overwrites(demo, tmp_path, capsys):
