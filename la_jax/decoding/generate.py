@@ -43,18 +43,18 @@ def generate(
 
     tokens = jnp.zeros(slots, jnp.int32).at[:length].set(token_ids)
     key = item_key(options.seed, 0) if key is None else key
-    batch = jax.tree.map(lambda x: x[None], begin(options.mode, cache, tokens, length, budget, key))
+    state = begin(options.mode, cache, tokens, length, budget, key)
     method = Method(config, options.mode, options.guard)
-    batch = advance(method, params, Sampling.of(options), batch, budget)
+    state = advance(method, params, Sampling.of(options), state, budget)
 
     answer = slice(length, length + budget + BLOCK - 1)  # a block may pass the budget
-    used = jnp.arange(slots) < batch.length[0]
+    used = jnp.arange(slots) < state.length
     return Generation(
-        jnp.where(used, batch.record.token[0], -1)[answer],
-        jnp.where(used, batch.record.probability[0], 0)[answer],
-        batch.length[0] - length,
-        batch.steps[0],
-        batch.stop[0],
+        jnp.where(used, state.record.token, -1)[answer],
+        jnp.where(used, state.record.probability, 0)[answer],
+        state.length - length,
+        state.steps,
+        state.stop,
     )
 
 

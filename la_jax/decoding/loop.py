@@ -1,4 +1,4 @@
-"""The decoding loop, for a batch of answers that each go at their own pace."""
+"""The decoding loop, for one answer or for a batch of answers that each go at their own pace."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,42 +18,32 @@ _STEPS = {"slow": narrow_step, "fast": wide_step, "hybrid": wide_step, "verified
 
 
 def advance(
-    method: Method, params: Params, sampling: Sampling, batch: State, max_steps: ArrayLike
+    method: Method, params: Params, sampling: Sampling, state: State, max_steps: ArrayLike
 ) -> State:
     """Step until an answer finishes, the cache is full, or `max_steps` are taken.
 
-    Every field of `batch` has a leading batch axis. Finished answers are left as they are.
+    In a batch, every field of `state` has a leading axis, and finished answers stay as they are.
     """
-    running = batch.running
-    step = _for_each(partial(_STEPS[method.mode], method, params, sampling))
+    running = state.running
+    step: Callable[[State], State] = partial(_STEPS[method.mode], method, params, sampling)
+    if running.ndim:
+        step = jax.vmap(partial(_unless_finished, step))
 
     def goes_on(carry: tuple[State, Array]) -> Array:
-        batch, taken = carry
-        unchanged = running.any() & (batch.running == running).all()
-        return unchanged & has_room(batch) & (taken < max_steps)
+        state, taken = carry
+        unchanged = running.any() & (state.running == running).all()
+        return unchanged & has_room(state) & (taken < max_steps)
 
-    start = batch, jnp.int32(0)
+    start = state, jnp.int32(0)
     return lax.while_loop(goes_on, lambda carry: (step(carry[0]), carry[1] + 1), start)[0]
 
 
-def has_room(batch: State) -> Array:
-    slots = batch.record.token.shape[-1]
-    return (~batch.running | (batch.length + STEP_SLOTS <= slots)).all()
+def has_room(state: State) -> Array:
+    return (~state.running | (state.length + STEP_SLOTS <= state.slots)).all()
 
 
-def _for_each(step: Callable[[State], State]) -> Callable[[State], State]:
-    def unless_finished(old: State) -> State:
-        new = step(old)
-        # A finished answer no longer needs its cache, and selecting one would copy it.
-        kept = jax.tree.map(
-            partial(jnp.where, old.running), new.updated(cache=()), old.updated(cache=())
-        )
-        return kept.updated(cache=new.cache)
-
-    def each(batch: State) -> State:
-        if len(batch.length) > 1:
-            return jax.vmap(unless_finished)(batch)
-        # Under vmap, writing to the cache is a scatter, which is slower to compile and to run.
-        return jax.tree.map(lambda x: x[None], step(jax.tree.map(lambda x: x[0], batch)))
-
-    return each
+def _unless_finished(step: Callable[[State], State], old: State) -> State:
+    new = step(old)
+    # A finished answer no longer needs its cache, and selecting one would copy it.
+    keep = partial(jnp.where, old.running)
+    return jax.tree.map(keep, new.updated(cache=()), old.updated(cache=())).updated(cache=new.cache)

@@ -68,7 +68,9 @@ def commit_block(c: Block, ids: TokenIds, *, hybrid: bool) -> Commit:
     words -= (words >= 2) & (c[words - 1] == ids.ref_end) & (c[words - 2] == ids.ref_end)
 
     count = jnp.select(
-        [ends, empty, whole, broken], [1, 3, coordinates + 2, coordinates + 1 if hybrid else 6], words
+        [ends, empty, whole, broken],
+        [1, 3, coordinates + 2, coordinates + 1 if hybrid else 6],
+        words,
     )
     tokens = jnp.select([ends, empty], [c.at[0].set(ids.end), c.at[2].set(ids.box_end)], c)
     return Commit(tokens, count, ends, in_blocks=~(broken & hybrid))

@@ -44,7 +44,9 @@ def filtered(
 
     logits = _only_if(penalty != 1, penalise, logits)
     # Subtracting the best first keeps a tiny temperature from overflowing.
-    logits = _only_if(temperature > 0, lambda x: (x - x.max(-1, keepdims=True)) / temperature, logits)
+    logits = _only_if(
+        temperature > 0, lambda x: (x - x.max(-1, keepdims=True)) / temperature, logits
+    )
     logits = _only_if(top_p < 1, lambda x: _keep_best(x, jax.nn.softmax(x), top_p), logits)
     return _only_if(top_k > 0, lambda x: _keep_best(x, jnp.ones_like(x), top_k - 1), logits)
 

@@ -63,6 +63,10 @@ class State:
     def running(self) -> Bool[Array, ""]:
         return self.stop == Stop.RUNNING
 
+    @property
+    def slots(self) -> int:
+        return self.record.token.shape[-1]
+
     def updated(self, **changes: Any) -> "State":
         return self.replace(**changes)  # type: ignore[attr-defined]
 

@@ -68,4 +68,6 @@ def _run_compiler(*arguments: str) -> None:
         raise CompileError(f"the compiler {compiler[0]} was not found") from error
     except subprocess.CalledProcessError as error:
         lines = [line for line in error.stderr.splitlines() if "error" in line]
-        raise CompileError(f"{compiler[0]} failed: {lines[0] if lines else 'no message'}") from error
+        raise CompileError(
+            f"{compiler[0]} failed: {lines[0] if lines else 'no message'}"
+        ) from error

@@ -41,7 +41,9 @@ def support() -> Support:
     except (compiler.CompileError, OSError) as error:
         return Support(obstacle=str(error))
     library.la_jax_instruction_set.restype = ctypes.c_char_p
-    names = [name.decode() for name in takewhile(bool, map(library.la_jax_instruction_set, count()))]
+    names = [
+        name.decode() for name in takewhile(bool, map(library.la_jax_instruction_set, count()))
+    ]
     if not names:
         return Support(obstacle="this CPU has neither AVX2 nor NEON's dot product")
     if wanted:

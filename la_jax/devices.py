@@ -1,0 +1,82 @@
+"""Which devices run the model, and on which back end."""
+
+import logging
+from typing import get_args
+
+import jax
+
+from la_jax.config import Backend, Config, Precision, check_choice
+from la_jax.errors import OptionError
+from la_jax.ops import cudnn, native
+
+log = logging.getLogger(__name__)
+
+Devices = tuple[jax.Device, ...]
+
+
+def find_devices(name: str | jax.Device) -> Devices:
+    """This process's devices for `auto`, `cpu`, `gpu`, or one of them, as in `gpu:1`."""
+    if isinstance(name, jax.Device):
+        return (name,)
+    platform, _, number = str(name).lower().replace("cuda", "gpu").partition(":")
+    check_choice("device", platform, ("auto", "cpu", "gpu"))
+    try:
+        devices = jax.local_devices(backend=None if platform == "auto" else platform)
+    except RuntimeError as error:
+        remedy = 'install the cuda extra (pip install ".[cuda]") or use the device cpu'
+        raise OptionError(f"JAX finds no {platform} device: {remedy}.") from error
+    if not number:
+        return tuple(devices)
+    check_choice("the device's number", number, tuple(map(str, range(len(devices)))))
+    return (devices[int(number)],)
+
+
+def choose_backends(
+    config: Config, device: jax.Device, precision: Precision, vision_precision: Precision
+) -> Config:
+    check_choice("precision", precision, get_args(Precision))
+    check_choice("vision_precision", vision_precision, get_args(Precision))
+    tuned = _tuned(config, device) if "tuned" in (precision, vision_precision) else "reference"
+    backends: dict[Precision, Backend] = {"tuned": tuned, "exact": "reference"}
+    return config.with_backend(backends[precision], backends[vision_precision])
+
+
+def describe(config: Config, devices: Devices) -> str:
+    """For people: such as "native kernels (avx2) on cpu"."""
+
+    def name(backend: Backend) -> str:
+        if backend == "native":
+            return f"native kernels ({native.support().instruction_sets[0]})"
+        return {"reference": "float32", "cudnn": "bfloat16 with cuDNN"}.get(backend, backend)
+
+    language, vision = name(config.language.backend), name(config.vision.backend)
+    both = language if vision == language else f"{language}, vision in {vision},"
+    several = f"{len(devices)} x " if len(devices) > 1 else ""
+    return f"{both} on {several}{devices[0].device_kind}"
+
+
+def free_bytes(device: jax.Device) -> int:
+    """What JAX may still allocate there; 0 if the device does not say."""
+    stats = device.memory_stats() or {}
+    return int(stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0))
+
+
+def _tuned(config: Config, device: jax.Device) -> Backend:
+    if device.platform == "cpu":
+        if not (obstacle := native.support().obstacle):
+            return "native"
+        log.warning(
+            "Running in plain JAX, several times slower, without the native kernels: %s.", obstacle
+        )
+        return "reference"
+    capability = str(getattr(device, "compute_capability", ""))
+    if not capability.replace(".", "").isdecimal():  # not one of NVIDIA's cards
+        return "bfloat16"
+    if float(capability) < 8:
+        log.warning("%s has no bfloat16: using float32 and tiled attention.", device.device_kind)
+        return "reference"
+    vision, language = config.vision, config.language
+    fused = cudnn.works(device, vision.heads, vision.heads, vision.head_size) and cudnn.works(
+        device, language.heads, language.kv_heads, language.head_size
+    )
+    return "cudnn" if fused else "bfloat16"

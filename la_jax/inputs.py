@@ -1,0 +1,40 @@
+"""A picture and a prompt as the arrays that the functional core takes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from la_jax.config import Config, Template
+from la_jax.errors import PromptError
+from la_jax.image import to_pixels
+from la_jax.pictures import Picture, read_picture
+from la_jax.prompts import Prompt, picture_ids, query_ids
+from la_jax.tokenizer import Tokenizer
+
+
+class Inputs(NamedTuple):
+    pixels: np.ndarray  # (height, width, 3), resized and normalised
+    token_ids: np.ndarray  # the whole prompt, with one <IMG_CONTEXT> for each image token
+
+
+def prepare(
+    config: Config,
+    tokenizer: Tokenizer,
+    picture: Picture,
+    prompt: Prompt,
+    template: Template = "jinja",
+) -> Inputs:
+    pixels = to_pixels(read_picture(picture), config.vision)
+    side = config.vision.patch_size * config.vision.merge_size
+    image_tokens = pixels.shape[0] * pixels.shape[1] // side**2
+    ids = picture_ids(tokenizer, image_tokens, template) + query_ids(tokenizer, prompt)
+    check_fits(config, len(ids))
+    return Inputs(pixels, np.array(ids, np.int32))
+
+
+def check_fits(config: Config, prompt_length: int) -> None:
+    if prompt_length >= (context := config.language.max_positions):
+        raise PromptError(
+            f"The picture and the query take {prompt_length:,} tokens, and the model's context "
+            f"is {context:,}: shorten the query or lower --max-patches."
+        )

@@ -1,0 +1,1 @@
+"""Running the functional core for `Locator`: compiled programs, size buckets and batches."""

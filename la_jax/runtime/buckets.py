@@ -1,0 +1,30 @@
+"""The sizes that programs are compiled for: few enough to compile rarely, near enough to waste
+little on padding."""
+
+import numpy as np
+
+_ANSWER_SLOTS = 128  # most answers fit; the cache grows for the rest
+
+
+def patch_rows(patches: int, group: int) -> int:
+    """Whole groups of patches, in four sizes to each doubling."""
+    return group * _round_up(patches // group, sizes_per_doubling=4, least=32)
+
+
+def query_rows(tokens: int) -> int:
+    return _round_up(tokens, sizes_per_doubling=2, least=24)
+
+
+def cache_slots(length: int) -> int:
+    """Room for a sequence of this length to go on."""
+    return _round_up(length + _ANSWER_SLOTS, sizes_per_doubling=1, least=256)
+
+
+def padded(rows: np.ndarray, count: int) -> np.ndarray:
+    return np.pad(rows, [(0, count - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+
+
+def _round_up(count: int, sizes_per_doubling: int, least: int) -> int:
+    count = max(count, least)
+    step = 2 ** (count.bit_length() - 1) // sizes_per_doubling
+    return -(-count // step) * step

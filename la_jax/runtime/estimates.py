@@ -1,0 +1,58 @@
+"""How much arithmetic a picture takes, so that nobody waits for minutes unwarned."""
+
+import logging
+import os
+from functools import cache
+
+import jax
+
+from la_jax.config import Config
+
+log = logging.getLogger(__name__)
+
+# What one core of a laptop or a plain server sustains, in operations a second.
+_CORE_SPEED = {"native": 100e9}
+_PLAIN_CORE_SPEED = 50e9
+_LONG_SECONDS = 100
+_QUICK_PATCHES = 4096
+
+
+def vision_operations(config: Config, patches: int) -> int:
+    vision = config.vision
+    weights = vision.width * (4 * vision.width + 2 * vision.mlp_width)
+    return vision.layers * 2 * patches * (weights + 2 * patches * vision.width)
+
+
+def prefill_operations(config: Config, tokens: int) -> int:
+    language = config.language
+    queries, keys = language.heads * language.head_size, language.kv_heads * language.head_size
+    weights = language.width * (2 * queries + 2 * keys + 3 * language.mlp_width)
+    return language.layers * 2 * tokens * (weights + tokens * queries)
+
+
+def warn_if_slow(config: Config, grid: tuple[int, int], device: jax.Device) -> None:
+    if device.platform != "cpu":
+        return
+    patches = grid[0] * grid[1]
+    tokens = patches // config.vision.merge_size**2
+    operations = vision_operations(config, patches) + prefill_operations(config, tokens)
+    seconds = operations / (_cores() * _CORE_SPEED.get(config.vision.backend, _PLAIN_CORE_SPEED))
+    if seconds > _LONG_SECONDS:
+        _warn_once(patches, round(seconds / 60))
+
+
+@cache
+def _warn_once(patches: int, minutes: int) -> None:
+    log.warning(
+        "A picture of %s patches takes about %d minutes on this CPU. To shrink it first, "
+        "give --max-patches %d or less (max_patches in Python).",
+        f"{patches:,}",
+        minutes,
+        min(_QUICK_PATCHES, patches // 2),
+    )
+
+
+def _cores() -> int:
+    if (limit := os.environ.get("NPROC", "")).isdecimal() and int(limit):
+        return int(limit)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,103 @@
+"""Taking in questions a little ahead of the model, and reading their pictures meanwhile."""
+
+import os
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import jax
+
+from la_jax.config import Template, check_count
+from la_jax.errors import LaJaxError, OptionError
+from la_jax.inputs import check_fits
+from la_jax.pictures import Picture, read_picture
+from la_jax.prompts import Prompt, query_ids
+from la_jax.runtime.engine import Cut, Engine
+from la_jax.runtime.scene import Scene
+
+Item = tuple[Picture | Scene, Prompt] | tuple[Picture | Scene, Prompt, int]
+
+_READERS = 2
+
+
+@dataclass(eq=False)
+class Subject:
+    """A picture on its way to being a scene. Neighbouring questions about it share this."""
+
+    identity: object
+    source: Future[Cut] | Scene
+    turn: int = 0  # counts the pictures, to share them out among devices
+    scene: Scene | None = None
+
+
+class Question(NamedTuple):
+    number: int  # its place among the items
+    subject: Subject
+    prompt: Prompt
+    sampling_index: int
+
+    def ready(
+        self, engine: Engine, template: Template, device: jax.Device
+    ) -> tuple[Scene, list[int], dict[str, float]]:
+        """The scene, the query's tokens, and the time that encoding took for this question."""
+        subject, query = self.subject, query_ids(engine.tokenizer, self.prompt)
+        source = subject.source if isinstance(subject.source, Scene) else subject.source.result()
+        check_fits(engine.config, len(engine.picture_ids(source.grid, template)) + len(query))
+        spent = {"vision": 0.0, "prefill": 0.0}
+        if subject.scene is None:
+            if isinstance(source, Scene):
+                subject.scene = engine.adopt(source, template)
+            else:
+                subject.scene = engine.encode(source, template, device)
+                spent = subject.scene.timings
+        return subject.scene, query, spent
+
+
+class Intake:
+    """The caller's iterable is only ever advanced on the caller's thread."""
+
+    def __init__(self, engine: Engine, items: Iterable[Item], ahead: int) -> None:
+        self.waiting: deque[Question] = deque()
+        self._engine, self._items, self._ahead = engine, enumerate(items), ahead
+        self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="la_jax-reader")
+        self._latest: Subject | None = None
+
+    def top_up(self) -> None:
+        for number, item in islice(self._items, self._ahead - len(self.waiting)):
+            if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+                raise OptionError(f"Item {number} is no pair: give each as (picture, prompt).")
+            picture, prompt, index = (*item, number)[:3]
+            check_count("An item's index", index, least=0)
+            self.waiting.append(Question(number, self._subject(picture), prompt, index))
+
+    def take(self, most: int, before: int) -> list[Question]:
+        """The next questions with numbers below `before`. Their successors begin to be read."""
+        count = min(most, sum(question.number < before for question in self.waiting))
+        taken = [self.waiting.popleft() for _ in range(count)]
+        self.top_up()
+        return taken
+
+    def close(self) -> None:
+        self._readers.shutdown(wait=False, cancel_futures=True)
+
+    def _subject(self, picture: Any) -> Subject:
+        path = os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
+        if path is None and not isinstance(picture, Scene):
+            try:
+                # Copied now and compared by content: a video reader may reuse its one buffer.
+                picture = read_picture(picture)
+            except LaJaxError as error:
+                failed: Future[Cut] = Future()
+                failed.set_exception(error)
+                return Subject(None, failed)
+        if self._latest is None or self._latest.identity != picture:
+            is_scene = isinstance(picture, Scene)
+            source = picture if is_scene else self._readers.submit(self._cut, picture, path)
+            self._latest = Subject(picture, source, self._latest.turn + 1 if self._latest else 0)
+        return self._latest
+
+    def _cut(self, picture: Any, path: str | None) -> Cut:
+        return self._engine.cut(picture if path is None else read_picture(picture), path)

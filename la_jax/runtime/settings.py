@@ -1,0 +1,36 @@
+"""Settings of the whole process. Importing this module does not start JAX."""
+
+import os
+import tempfile
+import warnings
+
+from la_jax.folders import cache_folder
+
+CACHE_BYTES = 2**30
+
+
+def limit_threads(count: int) -> None:
+    """Size XLA's thread pool, which the kernels share. It must not have started; 0 is all cores."""
+    if count:
+        os.environ["NPROC"] = os.environ["PJRT_NPROC"] = str(count)
+
+
+def keep_compiled_programs() -> None:
+    """Turn on JAX's persistent cache, unless the user has placed it or the folder is unwritable."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    folder = cache_folder() / "programs"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return
+    # A damaged entry or a full disk only costs a compilation.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    compilation_cache.reset_cache()  # an earlier compilation may have found it turned off
