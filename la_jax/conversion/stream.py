@@ -73,6 +73,10 @@ class Stream:
             raise CheckpointError(
                 f"{path} holds {largest:.3g}, too large for {kind.name}: use the type f32."
             )
-        if kind in FLOAT_TYPES:
-            return values.astype(FLOAT_TYPES[kind], copy=False).ravel().view(np.uint8)
-        return _QUANTIZERS[kind](values)
+        return encode(values, kind)
+
+
+def encode(values: NDArray[np.float32], kind: Format) -> Bytes:
+    if kind in FLOAT_TYPES:
+        return values.astype(FLOAT_TYPES[kind], copy=False).ravel().view(np.uint8)
+    return _QUANTIZERS[kind](values)
