@@ -1,0 +1,78 @@
+"""Seeded problems with odd sizes and tails, which every back end must solve alike."""
+
+import gguf
+import ml_dtypes
+import numpy as np
+
+from la_jax.formats import FLOAT_TYPES, Format, Tensor
+
+# Where each format keeps its float16 scales.
+SCALES_AT = {
+    Format.Q4_0: [0],
+    Format.Q5_0: [0],
+    Format.Q8_0: [0],
+    Format.Q2_K: [80, 82],
+    Format.Q3_K: [108],
+    Format.Q4_K: [0, 2],
+    Format.Q5_K: [0, 2],
+    Format.Q6_K: [208],
+}
+
+# Rows, outputs and depth: each path of the kernels, more than one slab, and more than one band.
+MATMUL_SHAPES = [(1, 53, 2321), (2, 7, 33), (12, 101, 2321), (37, 53, 2321), (1030, 5, 70)]
+
+# Rows, slots, heads, key heads and head size.
+ATTENTION_SHAPES = [(1, 131, 16, 2, 128), (12, 77, 8, 2, 32), (101, 101, 3, 3, 72), (5, 9, 2, 1, 7)]
+
+
+def random_tensor(format, outputs, depth, seed=0):
+    """Any bytes make valid weights, as long as the scales are finite."""
+    rng = np.random.default_rng(seed)
+    depth = -(-depth // format.block_weights) * format.block_weights
+    if format in FLOAT_TYPES:
+        values = rng.normal(size=outputs * depth).astype(FLOAT_TYPES[format])
+        return Tensor(format, (outputs, depth), values.view(np.uint8))
+    blocks = rng.integers(0, 256, (outputs * depth // format.block_weights, format.block_bytes))
+    blocks = blocks.astype(np.uint8)
+    for at in SCALES_AT[format]:
+        scales = rng.uniform(0.002, 0.01, len(blocks)) * rng.choice([1, 1, 1, -1], len(blocks))
+        blocks[:, at : at + 2] = scales.astype(np.float16)[:, None].view(np.uint8)
+    return Tensor(format, (outputs, depth), blocks.ravel())
+
+
+def matmul_case(format, shape):
+    """Inputs, weights, and their product in float64."""
+    rows, outputs, depth = shape
+    tensor = random_tensor(format, outputs, depth)
+    x = np.random.default_rng(1).normal(size=(rows, tensor.shape[1])).astype(np.float32)
+    return x, tensor, x.astype(np.float64) @ tensor.values().T
+
+
+def attention_case(shape):
+    """Queries, keys, values, a mask with both of its parts, and the result in float64."""
+    rows, slots, heads, kv_heads, size = shape
+    rng = np.random.default_rng(2)
+    q = rng.normal(size=(rows, heads, size)).astype(np.float32)
+    k, v = rng.normal(size=(2, slots, kv_heads, size)).astype(np.float32)
+    prefix, start = rng.integers(1, slots + 1, (2, rows))
+    visible = np.stack([prefix, start, start + rng.integers(0, 7, rows)], axis=1).astype(np.int32)
+
+    slot = np.arange(slots)
+    seen = (slot < visible[:, :1]) | ((visible[:, 1:2] <= slot) & (slot < visible[:, 2:]))
+    keys, values = (np.repeat(x.astype(np.float64), heads // kv_heads, axis=1) for x in (k, v))
+    weights = np.exp(np.einsum("rhd,shd->hrs", q, keys) / np.sqrt(size)) * seen
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return q, k, v, visible, np.einsum("hrs,shd->rhd", weights, values)
+
+
+def customary_error(x, tensor):
+    """The product's error with its inputs rounded as others round them: to bfloat16 for float
+    weights, as the official model does, and to blocks of 32 int8 for the rest, as ggml does."""
+    if tensor.format in FLOAT_TYPES:
+        rounded = x.astype(ml_dtypes.bfloat16).astype(np.float64)
+    else:
+        rounded = gguf.dequantize(
+            gguf.quantize(x, gguf.GGMLQuantizationType.Q8_0), gguf.GGMLQuantizationType.Q8_0
+        )
+    weights = tensor.values().T.astype(np.float64)
+    return np.linalg.norm((rounded - x) @ weights) / np.linalg.norm(x @ weights)

@@ -1,0 +1,198 @@
+"""One suite for every back end: plain JAX, each instruction set here, and NEON under emulation.
+
+LA_JAX_SANITIZE=1 adds the kernels under the address and thread sanitizers.
+"""
+
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from la_jax.formats import Format, Tensor
+from la_jax.ops import compiler, native, portable
+from la_jax.ops.weights import Packed
+from tests.ops.cases import (
+    ATTENTION_SHAPES,
+    MATMUL_SHAPES,
+    attention_case,
+    customary_error,
+    matmul_case,
+    random_tensor,
+)
+from tests.support import relative_error
+
+CPU = jax.devices("cpu")[0]
+NATIVE_FORMATS = [format for format in Format if format in native.FORMATS]
+SANITIZERS = {"address": ["-fsanitize=address"], "thread": ["-fsanitize=thread"]}
+
+
+class InProcess:
+    def __init__(self, instruction_set):
+        self.name = instruction_set
+
+    def matmul(self, x, tensor):
+        return np.asarray(native.matmul(jnp.asarray(x), Packed.of(tensor, CPU), self.name))
+
+    def attention(self, *arrays):
+        return np.asarray(native.attention(*map(jnp.asarray, arrays), self.name))
+
+
+class Driven:
+    def __init__(self, *command):
+        self.command = command
+
+    def matmul(self, x, tensor):
+        outputs, depth = tensor.shape
+        sizes = 0, len(x), outputs, depth, tensor.format.gguf_id, len(tensor.data), 0, 0
+        return self.run(sizes, x, tensor.data).reshape(len(x), outputs)
+
+    def attention(self, q, k, v, visible):
+        sizes = 1, len(q), len(k), q.shape[1], k.shape[1], q.shape[2], 0, 0
+        return self.run(sizes, q, k, v, visible).reshape(q.shape)
+
+    def run(self, sizes, *arrays):
+        problem = b"".join(array.tobytes() for array in (np.array(sizes, np.int64), *arrays))
+        done = subprocess.run(self.command, input=problem, capture_output=True)
+        assert (done.returncode, done.stderr.decode()) == (0, "")
+        return np.frombuffer(done.stdout, np.float32)
+
+
+def build_driver(folder, program, machine, flags):
+    units = {
+        compiler.SOURCES / name: own for name, own in compiler.INSTRUCTION_SETS[machine].items()
+    }
+    units |= {compiler.SOURCES / "dispatch.cc": [], Path(__file__).with_name("driver.cc"): []}
+
+    def compile_unit(source):
+        target = folder / f"{source.name}.o"
+        options = [*compiler.FLAGS, *flags, *units[source], f"-I{compiler.SOURCES}"]
+        subprocess.run([program, *options, "-c", source, "-o", target], check=True)
+        return target
+
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(compile_unit, units))
+    subprocess.run([program, *flags, "-pthread", *objects, "-o", folder / "driver"], check=True)
+    return folder / "driver"
+
+
+@pytest.fixture(scope="module", params=["avx512", "avx2", "neon", *SANITIZERS])
+def kernels(request, tmp_path_factory):
+    name, here = request.param, native.support().instruction_sets
+    if name in here:
+        return [InProcess(name)]
+    folder = tmp_path_factory.mktemp(name)
+    if name in SANITIZERS:
+        if not os.environ.get("LA_JAX_SANITIZE"):
+            pytest.skip("set LA_JAX_SANITIZE=1 to run the kernels under the sanitizers")
+        driver = build_driver(folder, "c++", compiler.machine(), [*SANITIZERS[name], "-O1"])
+        return [Driven(driver, each) for each in here]
+    if name != "neon":
+        pytest.skip(f"this CPU has no {name}")
+    cross, emulator = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
+    if not (cross and emulator):
+        pytest.skip("NEON needs an Arm CPU, or qemu-aarch64 and aarch64-linux-gnu-g++")
+    return [
+        Driven(emulator, "-cpu", "max", build_driver(folder, cross, "aarch64", ["-static"]), name)
+    ]
+
+
+def test_the_kernels_are_built_where_they_can_be():
+    if not shutil.which(os.environ.get("CXX", "c++")) or os.environ.get("LA_JAX_KERNELS") == "none":
+        pytest.skip("no compiler")
+    assert native.support().obstacle == ""
+
+
+@pytest.mark.parametrize("format", NATIVE_FORMATS, ids=lambda format: format.name)
+def test_kernel_matmul_errs_less_than_the_customary_rounding(kernels, format):
+    for shape in MATMUL_SHAPES:
+        x, tensor, expected = matmul_case(format, shape)
+        for each in kernels:
+            assert relative_error(each.matmul(x, tensor), expected) < customary_error(x, tensor)
+
+
+@pytest.mark.parametrize("shape", ATTENTION_SHAPES)
+def test_kernel_attention(kernels, shape):
+    *inputs, expected = attention_case(shape)
+    for each in kernels:
+        assert relative_error(each.attention(*inputs), expected) < 2e-6
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_equal_extremes_overflow_no_sum(kernels, rows):
+    tensor = Tensor(Format.F32, (3, 512), np.full(3 * 512, -7, np.float32).view(np.uint8))
+    x = np.full((rows, 512), 1e20, np.float32)
+    for each in kernels:
+        np.testing.assert_allclose(each.matmul(x, tensor), -7 * 512 * 1e20, rtol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_zeros_stay_zero_and_nan_stays_in_its_row(kernels, rows):
+    tensor, x = random_tensor(Format.Q4_K, 9, 512), np.zeros((rows, 512), np.float32)
+    x[0, 300] = np.nan
+    for each in kernels:
+        out = each.matmul(x, tensor)
+        assert np.isnan(out[0]).all()
+        assert (out[1:] == 0).all()
+
+
+def test_a_mask_that_points_outside_the_cache_reads_nothing_there(kernels):
+    q, k, v, visible, _ = attention_case(ATTENTION_SHAPES[1])
+    wild = np.full_like(visible, [2**31 - 1, -5, 2**31 - 1])
+    everything = np.full_like(visible, [len(k), 0, 0])
+    for each in kernels:
+        np.testing.assert_array_equal(
+            each.attention(q, k, v, wild), each.attention(q, k, v, everything)
+        )
+
+
+def test_weights_shorter_than_their_shape_are_refused():
+    if native.support().obstacle:
+        pytest.skip(native.support().obstacle)
+    short = Packed(jnp.zeros(34, jnp.uint8), Format.Q8_0, (4, 64))
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="does not match"):
+        np.asarray(native.matmul(jnp.ones((2, 64)), short))
+
+
+@pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+def test_dequantization_equals_the_gguf_package(format):
+    tensor = random_tensor(format, 5, 768)
+    decoded = jax.jit(lambda weight: weight.rows(0, 5))(Packed.of(tensor, CPU))
+    np.testing.assert_array_equal(decoded, tensor.values())
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(jnp.float32, 1e-6), (jnp.bfloat16, 4e-3)])
+def test_portable_matmul_in_several_tiles(dtype, bound):
+    x, tensor, expected = matmul_case(Format.Q5_K, (3, 1101, 2048))
+    weight = Packed.of(tensor, CPU)
+    forward = jax.jit(portable.matmul, static_argnums=2)(x, weight, dtype)
+    backward = jax.jit(portable.matmul_transposed, static_argnums=2)(expected, weight, dtype)
+    assert relative_error(forward, expected) < bound
+    assert relative_error(backward, expected @ tensor.values()) < bound
+
+
+@pytest.mark.parametrize(
+    "shape", [ATTENTION_SHAPES[1], (301, 1001, 4, 2, 8)], ids=["whole", "tiled"]
+)
+@pytest.mark.parametrize(("dtype", "bound"), [(jnp.float32, 2e-6), (jnp.bfloat16, 1e-2)])
+def test_portable_attention(shape, dtype, bound):
+    *inputs, expected = attention_case(shape)
+    out = jax.jit(portable.attention, static_argnums=4)(*inputs, dtype)
+    assert relative_error(out, expected) < bound
+
+
+@pytest.mark.parametrize("offset", [0, 32, 7])
+def test_packing_shares_memory_at_any_alignment(offset):
+    tensor = random_tensor(Format.Q8_0, 8, 64)
+    room = np.zeros(len(tensor.data) + 192, np.uint8)
+    start = 64 - room.ctypes.data % 64 + offset
+    view = room[start : start + len(tensor.data)]
+    view[:] = tensor.data
+    packed = Packed.of(Tensor(tensor.format, tensor.shape, view), CPU)
+    assert packed.data.unsafe_buffer_pointer() + packed.skip == view.ctypes.data
+    np.testing.assert_array_equal(packed.rows(0, 8), tensor.values())
