@@ -25,5 +25,9 @@ class DatasetError(LaJaxError):
     """Annotations or predictions that cannot be used."""
 
 
+class TrainingError(LaJaxError):
+    """A run that cannot start or go on."""
+
+
 class OutputError(LaJaxError):
     """A place that cannot be written to."""

@@ -45,19 +45,25 @@ def _import_orbax() -> ModuleType:
         ) from error
 
 
-def read(folder: Path) -> Checkpoint:
-    """Unlike the other layouts, this one is compressed, so it is read into memory."""
-    marker = Fields.from_json(folder / MARKER)
-    marker.expect("format", FORMAT)
-    if (version := marker.count("version")) > VERSION:
+def read_marker(path: Path, kind: str, newest: int) -> Fields:
+    """The file that marks a folder as one of ours, if this la_jax knows its version."""
+    marker = Fields.from_json(path)
+    marker.expect("format", kind)
+    if (version := marker.count("version")) > newest:
         raise CheckpointError(
-            f"{folder} has format version {version}, and this la_jax reads up to {VERSION}: "
+            f"{path.parent} has format version {version}, and this la_jax reads up to {newest}: "
             "upgrade la_jax."
         )
+    return marker
+
+
+def read(folder: Path) -> Checkpoint:
+    """Unlike the other layouts, this one is compressed, so it is read into memory."""
+    read_marker(folder / MARKER, FORMAT, VERSION)
     config, tokenizer = huggingface.read_description(folder)
     weights = sum(math.prod(entry.shape) for entry in tensor_table(config))
     stored = {}
-    for path, array in _restore(folder / PARAMS, weights):
+    for path, array in restore(folder / PARAMS, weights):
         if not isinstance(array, np.ndarray) or array.dtype not in _FORMATS:
             raise damaged(folder, f"holds {quoted(path)} as something other than floats")
         stored[path] = Tensor(_FORMATS[array.dtype], array.shape, array.ravel().view(np.uint8))
@@ -66,7 +72,7 @@ def read(folder: Path) -> Checkpoint:
     return Checkpoint(config, tensors, tokenizer, "Orbax", files)
 
 
-def _restore(folder: Path, most_weights: int) -> list[tuple[str, Any]]:
+def restore(folder: Path, most_weights: int) -> list[tuple[str, Any]]:
     try:
         with quiet_orbax() as ocp, _reader(ocp) as checkpointer:
             metadata = checkpointer.metadata(folder.resolve())

@@ -15,6 +15,11 @@ def query_rows(tokens: int) -> int:
     return _round_up(tokens, sizes_per_doubling=2, least=24)
 
 
+def sequence_rows(tokens: int) -> int:
+    """For a whole training sequence, whose program is slow to compile and then runs for long."""
+    return _round_up(tokens, sizes_per_doubling=4, least=160)
+
+
 def cache_slots(length: int) -> int:
     """Room for a sequence of this length to go on."""
     return _round_up(length + _ANSWER_SLOTS, sizes_per_doubling=1, least=256)
