@@ -161,9 +161,16 @@ class Locator:
 
     def explain(self, image: Picture | Scene, prompt: Prompt, **options: Any) -> "Explanation":
         """`ask`, along with where the model looked for each token."""
-        from la_jax.explain import explain  # a layer above this one, and only needed here
+        from la_jax.explain import Explanation  # a layer above this one, and only needed here
 
-        return explain(self._engine, image, prompt, Options(**options))
+        settings = Options(**options)
+        prompts.check_prompt(prompt)  # before the picture, which may take minutes
+        scene = self.encode(image, settings.template)
+        explanation = Explanation(self._engine, scene, prompt, settings)
+        if not isinstance(image, Scene):  # as in `ask`, encoding counts where it was done
+            for stage, seconds in scene.timings.items():
+                explanation.result.timings[stage] += seconds
+        return explanation
 
     def __repr__(self) -> str:
         source = f" {self.files[0]}" if self.files else ""

@@ -1,0 +1,208 @@
+"""An answer, together with everything needed to look inside it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from la_jax.config import Options
+from la_jax.errors import LaJaxError, OptionError
+from la_jax.explain import activations
+from la_jax.explain.arguments import checked_index, figures, view
+from la_jax.explain.capture import Tower
+from la_jax.explain.gaze import Gaze, Pooling
+from la_jax.explain.replay import Replay, Segment
+from la_jax.explain.steps import BOX_ROWS, Step, read_steps
+from la_jax.explain.vision import VisionAttention
+from la_jax.prompts import Prompt
+from la_jax.runtime.answering import answer_all
+from la_jax.runtime.engine import Engine
+from la_jax.runtime.scene import Scene
+
+if TYPE_CHECKING:
+    from anywidget import AnyWidget
+    from matplotlib.figure import Figure
+
+_MOST_PANELS = 12
+_TOGETHER = 8  # boxes replayed at a time
+
+
+class HeadScore(NamedTuple):
+    """Shares of a head's whole attention, averaged over the boxes."""
+
+    layer: int
+    head: int
+    inside: float  # in the predicted box
+    picture: float  # anywhere in the picture
+
+    def __str__(self) -> str:
+        return (
+            f"layer {self.layer:2} head {self.head:2}: "
+            f"{self.inside:4.0%} in the box, {self.picture:4.0%} in the picture"
+        )
+
+
+class _Item(NamedTuple):
+    """A box or a point."""
+
+    label: str
+    place: np.ndarray
+    start: int  # of its <box> in the answer
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return BOX_ROWS[1:5] if len(self.place) == 4 else ("x", "y")
+
+    @property
+    def tokens(self) -> range:
+        return range(self.start, self.start + len(self.place) + 2)
+
+
+class Explanation:
+    """Made by `Locator.explain`. As the last line of a notebook cell, it is an explorer."""
+
+    def __init__(self, engine: Engine, scene: Scene, prompt: Prompt, options: Options) -> None:
+        answer = next(answer_all(engine, [(scene, prompt)], options, 1))
+        if isinstance(answer, LaJaxError):
+            raise answer
+        self.result = result = answer.result
+        self._options, self._replay = options, Replay(engine, scene, answer)
+        self._tower = Tower(engine, self._replay.params["vision"], scene.image, scene.grid)
+        self.grid = self._replay.grid  # rows and columns of picture tokens
+        self.vision = VisionAttention(self._tower)
+        self.tokens = [engine.tokenizer.decode([token]) for token in result.token_ids]
+        self._items = [
+            *map(_Item, result.labels, result.xyxy, result.box_starts),
+            *map(_Item, result.point_labels, result.points, result.point_starts),
+        ]
+
+    def heatmap(
+        self,
+        index: int = 0,
+        coordinate: str | None = None,
+        *,
+        layer: int | None = None,
+        head: int | None = None,
+        pooling: Pooling = "consensus",
+    ) -> Float[np.ndarray, "rows columns"]:
+        """Where the model looked for a box, or for one `coordinate` of it, such as "x1".
+
+        Points are numbered after the boxes. The array covers the picture, and sums to 1.
+        """
+        gaze = self._gaze(checked_index("box or point", index, len(self._items)))
+        return (gaze if coordinate is None else gaze[coordinate]).heatmap(layer, head, pooling)
+
+    def box(self, index: int) -> Gaze:
+        """The rows that chose x1, y1, x2 and y2 of `result.xyxy[index]`."""
+        return self._gaze(checked_index("box", index, len(self.result.xyxy)))
+
+    def point(self, index: int) -> Gaze:
+        """The rows that chose x and y of `result.points[index]`."""
+        index = checked_index("point", index, len(self.result.points))
+        return self._gaze(len(self.result.xyxy) + index)
+
+    def token(self, index: int) -> Gaze:
+        """The row that chose `tokens[index]`."""
+        index = checked_index("token", index, len(self.tokens))
+        text = self.tokens[index]
+        return self._of_rows(text, index, {text: self._replay.source(index)})
+
+    def step(self, index: int) -> Gaze:
+        """The rows of `steps[index]`: for a block all six, kept or not."""
+        index = checked_index("step", index, len(self.steps))
+        tokens = self.steps[index].tokens
+        if not tokens:
+            raise OptionError(
+                f"The guard dropped step {index}: explain with guard=False to see it."
+            )
+        segments = dict.fromkeys(self._replay.source(token)[0] for token in tokens)
+        sources = [(segment, row) for segment in segments for row in range(segment.size)]
+        rows = {f"row {number}": source for number, source in enumerate(sources)}
+        return self._of_rows(f"step {index}", tokens.start, rows)
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        return read_steps(self._replay, self._options, self.result.steps)
+
+    def rank_heads(self) -> list[HeadScore]:
+        """The language model's heads, by how much of their attention falls in the predicted box."""
+        checked_index("box or point", 0, len(self._items))
+        shares = [
+            (gaze.inside(), gaze.maps().sum(axis=(2, 3))) for gaze in self._gazes(len(self._items))
+        ]
+        inside, picture = np.mean(shares, axis=0)
+        scores = [
+            HeadScore(layer, head, float(inside[layer, head]), float(picture[layer, head]))
+            for layer, head in np.ndindex(inside.shape)
+        ]
+        return sorted(scores, key=lambda score: -score.inside)
+
+    def activations(self, *names: str, answer: bool = False) -> dict[str, np.ndarray]:
+        """Intermediate values by name, where `*` matches within one part of a name.
+
+        Without names: each stage's output. Language arrays have a row for each token of the
+        prompt or, with `answer`, the row that chose each token of the answer.
+        """
+        return activations.collect(self._replay, self._tower, names or activations.STAGES, answer)
+
+    def activation_names(self) -> list[str]:
+        return activations.names(self._replay, self._tower)
+
+    def plot(
+        self, layer: int | None = None, head: int | None = None, pooling: Pooling = "consensus"
+    ) -> "Figure":
+        """A heatmap for each of the first twelve boxes and points."""
+        gazes, note = list(self._gazes(_MOST_PANELS)), ""
+        if len(gazes) < len(self._items):
+            note = f"The first {len(gazes)} of {len(self._items)}"
+        elif not gazes:
+            gazes, note = [self.token(-1)], "Nothing was found. This is the answer's last token."
+        panels = [gaze._panel(gaze.label, layer, head, pooling) for gaze in gazes]
+        return figures.overlays(self.result.image, panels, note=note)
+
+    def plot_steps(self) -> "Figure":
+        """The answer's tokens, a line for each step, with their probabilities."""
+        chances = self._replay.record.probability[self._replay.prompt_length :]
+        return figures.steps(self.steps, self.tokens, chances)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `plot()` as .png, .jpg, .pdf or .svg."""
+        figures.save(self.plot, Path(path))
+
+    def widget(self) -> "AnyWidget":
+        """The explorer, for use among other widgets."""
+        return view("widget", "matplotlib", "anywidget").Explorer(self)
+
+    def __repr__(self) -> str:
+        return f"<Explanation of {self.result!r}>"
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The explorer, and a still picture for viewers that run no JavaScript."""
+        bundle: dict[str, Any] = {"text/plain": repr(self)}
+        try:
+            bundle["image/png"] = self.plot()._repr_png_()  # type: ignore[attr-defined]
+            bundle = self.widget()._repr_mimebundle_()[0] | bundle
+        except LaJaxError as missing:
+            bundle["text/plain"] += f"\n{missing}"
+        return bundle, {}
+
+    def _gaze(self, index: int) -> Gaze:
+        item = self._items[index]
+        sources = map(self._replay.source, item.tokens[1:-1])
+        return self._of_rows(item.label, item.start, dict(zip(item.rows, sources, strict=True)))
+
+    def _gazes(self, most: int) -> Iterator[Gaze]:
+        indices: Sequence[int] = range(len(self._items))[:most]
+        for first in indices[::_TOGETHER]:
+            group = [self._gaze(index) for index in indices[first : first + _TOGETHER]]
+            self._replay.prepare(segment for gaze in group for segment in gaze._segments)
+            while group:  # let go of each, with its maps, once it is used
+                yield group.pop(0)
+
+    def _of_rows(self, label: str, token: int, rows: dict[str, tuple[Segment, int]]) -> Gaze:
+        place = next((item.place for item in self._items if token in item.tokens), None)
+        return Gaze(self._replay, self.result.image, label, place, rows)

@@ -1,0 +1,56 @@
+"""From the maps of hundreds of heads to one, without naming a head or knowing the box.
+
+Most heads of a large model say nothing about place. Some park their attention outside the picture,
+some on the same picture tokens whatever is asked, and some scatter it. The first kind weighs little
+as it is, the second is subtracted, and the third agrees with nobody.
+"""
+
+import numpy as np
+from jaxtyping import Float
+
+Maps = Float[np.ndarray, "heads tokens"]  # attention to the picture, each summing to 1 at most
+
+_IDLE_MARGIN = 2  # a sink's pull varies from row to row, so subtracting it once leaves some
+_SHARPNESS = 6
+_ROUNDS = 3
+_TINY = 1e-12
+
+
+def consensus(maps: Maps, idle: Maps) -> Float[np.ndarray, " tokens"]:
+    """What the question added to each head's `idle` map, weighted by how far the others agree."""
+    added = np.maximum(maps.astype(np.float64) - _IDLE_MARGIN * idle, 0)
+    if not added.any():
+        return maps.mean(axis=0)
+    contrast = added - added.mean(axis=1, keepdims=True)
+    weights = np.ones(len(maps))
+    for _ in range(_ROUNDS):
+        others = weights @ contrast - weights[:, None] * contrast  # no head votes for itself
+        agreement = (_unit(contrast) * _unit(others)).sum(axis=1)
+        weights = np.maximum(agreement, 0) ** _SHARPNESS + _TINY
+        weights /= weights.max()
+    return weights @ added
+
+
+def normalised(heat: np.ndarray) -> np.ndarray:
+    """Summing to 1, or all 0 for a head that gives the picture nothing."""
+    total = heat.sum(dtype=np.float64)
+    return (heat / total if total else heat).astype(np.float32)
+
+
+def coverage(corners: np.ndarray, grid: tuple[int, int]) -> Float[np.ndarray, "rows columns"]:
+    """How much of each cell a box covers, given in fractions of the picture's sides.
+
+    A point counts as a box of one cell's size around it.
+    """
+    cells = np.array(grid[::-1])
+    ends = corners.reshape(-1, 2) * cells
+    low, high = ends if len(ends) == 2 else (ends[0] - 0.5, ends[0] + 0.5)
+    across, down = (
+        np.diff(np.arange(count + 1).clip(start, stop))
+        for count, start, stop in zip(cells, low, high, strict=True)
+    )
+    return np.outer(down, across)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), _TINY)

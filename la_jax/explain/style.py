@@ -1,0 +1,75 @@
+"""What the figures and the explorer share: colours, and text that stays text."""
+
+import io
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, font_manager
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import Image, ImageEnhance
+
+from la_jax import fonts
+
+INK, FAINT, RULE = "#1f2328", "#6e7781", "#d0d7de"
+MARK = "#19e3ff"  # of boxes: no heat has this colour
+PART_COLOURS = {
+    "picture": "#f98e09",
+    "prompt": "#4c78a8",
+    "answer": "#72b7b2",
+    "own": "#c5ccd3",
+    "sink": "#57606a",
+}
+STEP_COLOURS = {"block": "#4c78a8", "token": "#f98e09", "verified": "#2f9e6e", "dropped": FAINT}
+LINE_COLOURS = ("#4c78a8", "#f98e09", "#2f9e6e", "#d1405a", "#8c62b8", "#8a6a4f", "#57606a")
+
+
+class Sheet(Figure):
+    """A figure that shows in a notebook without pyplot, whose global state stays untouched."""
+
+    def __init__(self, width: float, height: float, layout: str = "constrained") -> None:
+        super().__init__((width, height), dpi=100, layout=layout, facecolor="white")  # type: ignore[arg-type]
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", bbox_inches="tight")
+        return buffer.getvalue()
+
+
+def backdrop(image: Image.Image, side: int) -> Image.Image:
+    """The picture, at most `side` pixels long, and dimmed so that heat stands out on it."""
+    scale = min(side / max(image.size), 1)
+    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    faded = ImageEnhance.Color(image.resize(size, reducing_gap=2)).enhance(0.55)
+    return ImageEnhance.Brightness(faded).enhance(0.42)
+
+
+def glow(heat: np.ndarray) -> np.ndarray:
+    """RGBA bytes for a map, from clear at 0 to bright at its peak."""
+    level = heat / (heat.max() or 1)
+    colours = colormaps["inferno"](0.25 + 0.67 * level)
+    colours[..., 3] = 0.78 * np.sqrt(level)
+    return (colours * 255).round().astype(np.uint8)
+
+
+def plain(text: str, longest: int = 60) -> dict[str, Any]:
+    """Arguments that draw a label as it is: on one line, not as mathematics, in fonts that have
+    its characters."""
+    words = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    words = words if len(words) <= longest else words[: longest - 1] + "…"
+    families = ["DejaVu Sans"]
+    if not words.isascii():
+        installed = font_manager.get_font_names()
+        needed = (
+            font.getname()[0] for _, font in fonts.runs(words, 12) if hasattr(font, "getname")
+        )
+        families += [family for family in needed if family in installed]
+    return {"text": words, "parse_math": False, "usetex": False, "fontfamily": families}
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(RULE)
+    axes.tick_params(color=RULE, labelcolor=FAINT, labelsize=8)
+    for axis in axes.xaxis, axes.yaxis:
+        axis.label.set(color=FAINT, fontsize=9)
