@@ -1,0 +1,175 @@
+"""A fine-tuned run: the weights that it trained, laid over the base model that it names.
+
+finetune.json                 the format's version, the base, the recipe
+checkpoints/N/weights/        after step N: an Orbax tree of adapters and whole tensors
+checkpoints/N/state/          the optimizer and the place in the data, needed only to resume
+"""
+
+import hashlib
+import json
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from la_jax import demo
+from la_jax.checkpoints.checkpoint import Checkpoint
+from la_jax.checkpoints.names import EMBEDDING, HEAD
+from la_jax.checkpoints.opening import open_checkpoint
+from la_jax.checkpoints.orbax import read_marker, restore
+from la_jax.checkpoints.reading import quoted, release
+from la_jax.checkpoints.settings import Fields
+from la_jax.errors import CheckpointError
+from la_jax.formats import Format, Tensor
+
+MARKER, CHECKPOINTS, WEIGHTS = "finetune.json", "checkpoints", "weights"
+FORMAT, VERSION = "la_jax.finetune", 1
+LORA_A, LORA_B = "/lora_a", "/lora_b"
+
+
+def read(folder: Path, heirs: tuple[Path, ...] = ()) -> Checkpoint:
+    """The run's latest checkpoint. `heirs` are the runs, trained from this one, that led here."""
+    record = read_record(folder)
+    if not (saved := saved_steps(folder)):
+        raise CheckpointError(
+            f"{folder} has no checkpoint yet: let its training go on, or repeat its command."
+        )
+    if folder.resolve() in heirs:
+        raise CheckpointError(f"{folder} names itself among its bases.")
+    base = _find_base(folder, record.section("base"), (*heirs, folder.resolve()))
+    weights = saved[max(saved)] / WEIGHTS
+    # An adapter's halves are at most two squares of its weight's longer side.
+    most = sum(math.prod(t.shape) + 2 * max(t.shape) ** 2 for t in base.tensors.values())
+    tuned = _laid_over(base, dict(restore(weights, most)), record.number("lora_scale"), weights)
+    layout = f"fine-tuned run (step {max(saved)}) over {base.layout}"
+    return replace(tuned, layout=layout, files=files_of(folder, base))
+
+
+def files_of(folder: Path, base: Checkpoint) -> tuple[Path, ...]:
+    """All that the run's model is made from."""
+    weights = max(saved_steps(folder).items())[1] / WEIGHTS
+    return folder / MARKER, *base.files, *sorted(filter(Path.is_file, weights.rglob("*")))
+
+
+def read_record(folder: Path) -> Fields:
+    return read_marker(folder / MARKER, FORMAT, VERSION)
+
+
+def saved_steps(folder: Path) -> dict[int, Path]:
+    """A checkpoint gets its number for a name only once it is whole."""
+    return {
+        int(path.name): path for path in folder.glob(f"{CHECKPOINTS}/*") if path.name.isdecimal()
+    }
+
+
+def describe_base(
+    base: Checkpoint,
+    model: str | os.PathLike[str],
+    mmproj: str | os.PathLike[str] | None,
+    folder: Path,
+) -> dict[str, Any]:
+    """What a run in `folder` needs to find this base again, and to know it."""
+    record: dict[str, Any] = {"model": os.fspath(model), "mmproj": mmproj and os.fspath(mmproj)}
+    for key, name in list(record.items()):
+        if name and (path := Path(os.path.expanduser(name))).exists() and name != demo.NAME:  # noqa: PTH111
+            record[key] = os.path.abspath(path)  # noqa: PTH100 (links in the Hub's cache must stay)
+            record[f"{key}_from_run"] = os.path.relpath(path, folder.resolve())
+    parts = base.files[0].parts
+    if "model_from_run" not in record and "snapshots" in parts and model != demo.NAME:
+        commit = parts[len(parts) - parts[::-1].index("snapshots")]  # a branch may move
+        record["model"] = f"{record['model'].partition('@')[0]}@{commit}"
+    return record | {"digest": _digest(base), "stamps": _stamps(base)}
+
+
+def _find_base(folder: Path, record: Fields, heirs: tuple[Path, ...]) -> Checkpoint:
+    """Where it was, or else where it is if it moved along with the run."""
+    problems = []
+    for model, mmproj in dict.fromkeys(_places(folder, record, moved) for moved in (False, True)):
+        try:
+            if model == demo.NAME:  # by its path, as the warning about four shapes may be untrue
+                base = open_checkpoint(demo.MODEL)
+            elif Path(model, MARKER).is_file():
+                base = read(Path(model), heirs)
+            elif Path(model).is_absolute() and not Path(model).exists():
+                raise CheckpointError(f"There is no {quoted(model)}")
+            else:
+                base = open_checkpoint(model, mmproj)
+        except CheckpointError as error:
+            problems.append(f"cannot be opened ({str(error).rstrip('.')})")
+            continue
+        # Hashing takes seconds, so files that were not touched are taken on trust.
+        if _stamps(base) == record.get("stamps") or _digest(base) == record.get("digest"):
+            return base
+        problems.append(f"has changed since then ({quoted(model)} holds other weights)")
+    raise CheckpointError(
+        f"The base model that {folder} was trained on {problems[0]}: put the original back, "
+        f"or write its place as base.model in {folder / MARKER}."
+    )
+
+
+def _places(folder: Path, record: Fields, moved: bool) -> tuple[str, str | None]:
+    def place(key: str) -> Any:
+        relative = record.get(f"{key}_from_run") if moved else None
+        name = record.get(key) if relative is None else relative
+        if not (isinstance(name, str) and "\0" not in name) and (name or key == "model"):
+            raise CheckpointError(f"{record.source} names no base.{key}: write its place there.")
+        return name if relative is None else os.path.normpath(folder.resolve() / name)
+
+    return place("model") or "", place("mmproj") or None
+
+
+def _stamps(base: Checkpoint) -> list[list[int]]:
+    return [[status.st_size, status.st_mtime_ns] for status in map(Path.stat, base.files)]
+
+
+def _digest(base: Checkpoint) -> str:
+    """Of what the model computes with, so that its files may be moved or renamed."""
+    vision, language = base.config.vision, base.config.language
+    settings = [vision.heads, vision.mean, vision.std, language.heads, language.rope_base]
+    digest = hashlib.sha256(json.dumps([settings, base.tokenizer.tokens]).encode())
+    for path, tensor in sorted(base.tensors.items()):
+        digest.update(f"{path} {tensor.format.name} {tensor.shape}".encode())
+        for array in tensor.data, *base.adapters.get(path, ()):
+            digest.update(np.ascontiguousarray(array).data)
+        release(tensor.data)
+    return digest.hexdigest()
+
+
+def _laid_over(base: Checkpoint, trained: dict[str, Any], scale: float, source: Path) -> Checkpoint:
+    def take(path: str, shape: tuple[int, ...]) -> np.ndarray:
+        array = trained.pop(path, None)
+        if not (
+            isinstance(array, np.ndarray) and (array.dtype, array.shape) == (np.float32, shape)
+        ):
+            raise _unfit(source, path)
+        return array
+
+    tensors, adapters = dict(base.tensors), dict(base.adapters)
+    for path, tensor in base.tensors.items():
+        if path in trained:
+            data = take(path, tensor.shape).ravel().view(np.uint8)
+            tensors[path] = Tensor(Format.F32, tensor.shape, data)
+            adapters.pop(path, None)  # training began from their sum
+        elif path + LORA_A in trained and len(tensor.shape) == 2:
+            (outputs, inputs), rank = (
+                tensor.shape,
+                np.size(trained[path + LORA_A]) // tensor.shape[1],
+            )
+            a, b = take(path + LORA_A, (rank, inputs)), scale * take(path + LORA_B, (outputs, rank))
+            if path in adapters:  # two updates side by side are one of a higher rank
+                a, b = np.vstack([adapters[path][0], a]), np.hstack([adapters[path][1], b])
+            adapters[path] = a, b
+    if trained:
+        raise _unfit(source, next(iter(trained)))
+    if base.tensors[HEAD] is base.tensors[EMBEDDING]:
+        tensors[HEAD] = tensors[EMBEDDING]
+    return replace(base, tensors=tensors, adapters=adapters)
+
+
+def _unfit(source: Path, path: str) -> CheckpointError:
+    return CheckpointError(
+        f"{source} does not fit its base model at {quoted(path)}: copy the run again, whole."
+    )

@@ -1,0 +1,135 @@
+"""Train a model on your own annotations: LoRA by default, over a quantized model too.
+
+  la-jax finetune --model demo --annotations demo --output runs/tuned
+  la-jax finetune --annotations train.json --images train/ --validation val.json --output runs/mine
+  la-jax evaluate --model runs/mine --annotations test.json --output runs/mine-scored
+
+Repeat a command to resume its run.
+"""
+
+import argparse
+import dataclasses
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from la_jax.cli import flags
+from la_jax.cli.running import progress, run
+from la_jax.config import Template
+from la_jax.runtime.settings import limit_threads
+from la_jax.training import Recipe, read_training_set, train
+from la_jax.training.recipe import Method
+from la_jax.training.run import SAVE_EVERY
+
+log = logging.getLogger("la_jax.finetune")
+
+_PASSED_ON = (
+    *("validate_every", "save_every", "micro_batch_size"),
+    *("mmproj", "revision", "precision", "vision_precision", "device", "max_patches"),
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.validation_images and not args.validation:
+        parser.error("--validation-images needs --validation")
+    if args.steps is not None and args.epochs is not None:
+        parser.error("give --steps or --epochs, not both")
+    if args.rank is not None and args.method not in (None, "lora"):
+        parser.error("--rank needs --method lora")
+    return run(lambda: _finetune(args))
+
+
+def _finetune(args: argparse.Namespace) -> None:
+    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
+    recipe = Recipe(**{name: value for name, value in values.items() if value is not None})
+    dataset = read_training_set(args.annotations, args.images)
+    validation = None
+    if args.validation:
+        validation = read_training_set(args.validation, args.validation_images or args.images)
+    limit_threads(args.threads)  # before training starts JAX
+    options = {name: getattr(args, name) for name in _PASSED_ON}
+    train(
+        args.model,
+        dataset,
+        args.output,
+        recipe,
+        validation=validation,
+        progress=progress,
+        **options,
+    )
+    log.info("To use the tuned model, give --model %s.", args.output)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = flags.new_parser("finetune", __doc__)
+    add = parser.add_argument
+    add(
+        "--annotations",
+        required=True,
+        metavar="FILE",
+        help="COCO, LVIS, MDETR, ODVG, the paper's JSONL, the official conversation JSONL, or demo",
+    )
+    add("--images", metavar="DIR", help="the pictures' folder (default: that of the annotations)")
+    add(
+        "--output",
+        required=True,
+        metavar="RUN",
+        help="a new folder for the checkpoints and the log",
+    )
+    flags.add_model_flags(parser)
+    _add_recipe_flags(parser)
+
+    add = parser.add_argument_group("running (these may change when a run is resumed)").add_argument
+    number: dict[str, Any] = {"type": flags.count(), "metavar": "N"}
+    add("--validation", metavar="FILE", help="annotations to validate on, in place of --holdout")
+    add("--validation-images", metavar="DIR", help="their pictures' folder (default: as --images)")
+    add("--validate-every", **number, help="steps between scores (default: a quarter of the run)")
+    add(
+        "--save-every",
+        **number,
+        default=SAVE_EVERY,
+        help="steps between checkpoints; ten minutes also bring one (default: %(default)s)",
+    )
+    add(
+        "--micro-batch-size",
+        **number,
+        help="examples that a device takes at once; a step adds up the gradients of as many "
+        "passes as it needs (default: chosen by the examples' size)",
+    )
+    return parser
+
+
+def _add_recipe_flags(parser: argparse.ArgumentParser) -> None:
+    """One flag for each field of `Recipe`, left None unless given."""
+    group = parser.add_argument_group("recipe")
+
+    def add(flag: str, meaning: str, kind: Any) -> None:
+        default = getattr(Recipe, flag.removeprefix("--").replace("-", "_"))
+        meaning += "" if default is None else f" (default: {default})"
+        if get_args(kind):
+            group.add_argument(flag, help=meaning, choices=get_args(kind))
+        else:
+            group.add_argument(flag, help=meaning, type=kind, metavar="N" if kind is int else "X")
+
+    add("--method", "lora adapts the language model; every method trains the projector", Method)
+    add("--rank", "of the language model's adapters", int)
+    add("--vision-rank", "of adapters on the vision tower; 0 leaves it frozen", int)
+    add("--epochs", "passes over the set", float)
+    add("--steps", "optimizer steps, in place of --epochs", int)
+    add("--batch-size", "examples in a step, over all devices", int)
+    add("--learning-rate", "AdamW's, at its peak", float)
+    add("--warmup", "the share of the steps before that peak; a cosine decay follows", float)
+    add("--weight-decay", "on matrices", float)
+    add("--clip-norm", "the largest norm of a step's gradient", float)
+    add("--classes-per-query", "the most classes in one question", int)
+    add("--absent-classes", "asked for, on average, for each class that is present", float)
+    add("--template", "the chat template; the official trainer's is worker", Template)
+    add("--holdout", "pictures kept for validation (default: 1 in 20, at most 50)", int)
+    add("--seed", "for the adapters, the order and the questions", int)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,122 @@
+"""Starting or resuming a run. All that needs no model is checked before one is fetched."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from la_jax.checkpoints import finetuned, open_checkpoint
+from la_jax.config import Precision, check_count
+from la_jax.errors import DatasetError, OptionError, TrainingError
+from la_jax.evaluation.dataset import Dataset
+from la_jax.evaluation.pictures import check_pictures
+from la_jax.evaluation.run import Progress
+from la_jax.runtime.settings import keep_compiled_programs
+from la_jax.training.examples import can_teach
+from la_jax.training.folder import RunFolder
+from la_jax.training.recipe import Recipe
+from la_jax.training.validation import hold_out
+
+if TYPE_CHECKING:
+    import jax
+
+    from la_jax.locator import Locator
+
+log = logging.getLogger("la_jax.training")
+
+SAVE_EVERY = 200
+
+
+def train(
+    model: str | PathLike[str],
+    dataset: Dataset,
+    output: str | PathLike[str],
+    recipe: Recipe = Recipe(),  # noqa: B008 (it is frozen)
+    *,
+    validation: Dataset | None = None,
+    validate_every: int | None = None,
+    save_every: int = SAVE_EVERY,
+    micro_batch_size: int | None = None,
+    progress: Progress | None = None,
+    mmproj: str | PathLike[str] | None = None,
+    revision: str | None = None,
+    precision: Precision = "tuned",
+    vision_precision: Precision | None = None,
+    device: "str | jax.Device" = "auto",
+    max_patches: int | None = None,
+) -> "Locator":
+    """Fine-tune `model` in the folder `output`, or resume the run there; give the tuned model.
+
+    The keywords from `mmproj` on are those of `Locator.load`.
+    """
+    counts = {"validate_every": validate_every, "save_every": save_every}
+    counts |= {"micro_batch_size": micro_batch_size, "max_patches": max_patches}
+    for name, value in counts.items():
+        check_count(name, 1 if value is None else value)
+    if not (find_spec("optax") and find_spec("orbax")):
+        raise TrainingError("Fine-tuning needs optax and orbax-checkpoint: install la-jax[train].")
+    if validation is not None and recipe.holdout:
+        raise OptionError("There is a set for validation already: drop holdout.")
+
+    dataset, files = _with_pictures(dataset)
+    if validation is None:
+        dataset, validation = hold_out(dataset, recipe.holdout)
+    else:
+        validation = _with_pictures(validation)[0]
+    dataset = _teaching_part(dataset)
+    identity = {"set": _digest(dataset, files), **asdict(recipe)}
+    identity = json.loads(json.dumps(identity, default=lambda number: number.item()))
+
+    folder = RunFolder(output)
+    with folder.locked():
+        folder.check(identity)
+
+        from la_jax.devices import choose_backends, find_devices
+        from la_jax.training.batches import Feed
+        from la_jax.training.trainer import Trainer
+
+        devices = find_devices(device)
+        base = open_checkpoint(model, mmproj, revision)
+        keep_compiled_programs()
+        config = choose_backends(base.config, devices[0], precision, vision_precision or precision)
+        limit = int(max_patches or config.vision.max_patches)
+        config = replace(config, vision=replace(config.vision, max_patches=limit))
+        record = finetuned.describe_base(base, model, mmproj, folder.path)
+        identity |= {"model": record["digest"], "max_patches": limit}
+        folder.check(identity)
+        feed = Feed(dataset, files, config, base.tokenizer, recipe)
+        trainer = Trainer(base, feed, devices, folder)
+        folder.begin(identity, record)
+        trainer.run(validation, validate_every, save_every, micro_batch_size, progress)
+        locator = trainer.locator(device)
+        locator.files = finetuned.files_of(folder.path, base)
+        return locator
+
+
+def _with_pictures(dataset: Dataset) -> tuple[Dataset, dict[str, Path]]:
+    files = check_pictures(dataset)
+    return replace(
+        dataset, samples=tuple(s for s in dataset.samples if s.file_name in files)
+    ), files
+
+
+def _teaching_part(dataset: Dataset) -> Dataset:
+    samples = tuple(sample for sample in dataset.samples if can_teach(dataset, sample))
+    if not samples:
+        raise DatasetError(f"{dataset.path} has nothing to learn from: give a set with boxes.")
+    if left_out := len(dataset) - len(samples):
+        log.warning("Leaving out %d samples with nothing to ask, or no usable box.", left_out)
+    if not any(sample.targets for sample in samples):
+        log.warning("The set has no boxes, so the model will only learn to find nothing.")
+    return replace(dataset, samples=samples)
+
+
+def _digest(dataset: Dataset, files: Mapping[str, Path]) -> str:
+    """The pictures count by their sizes, which notices a swap without reading them all."""
+    sizes = [files[name].stat().st_size for name in dataset.pictures]
+    return hashlib.sha256(json.dumps([dataset.digest, sizes]).encode()).hexdigest()

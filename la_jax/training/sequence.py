@@ -1,0 +1,69 @@
+"""One training sequence, which teaches both ways of decoding.
+
+First comes the whole conversation, read causally: that teaches token steps. After it stands one
+block for each unit of the answer, placed and masked just as a block step would meet it.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from la_jax.config import Config
+from la_jax.tokenizer import Tokenizer
+
+NO_TARGET = -100
+
+
+class Rows(NamedTuple):
+    token_ids: Int[np.ndarray, "*batch rows"]
+    positions: Int[np.ndarray, "*batch rows"]
+    visible: Int[np.ndarray, "*batch rows 3"]  # (prefix, start, end), as in ops/visibility.py
+    targets: Int[np.ndarray, "*batch rows"]  # what each row must predict
+
+    def padded(self, count: int) -> "Rows":
+        """With rows that have no target, and that see only the first token."""
+
+        def pad(array: np.ndarray, filler: object) -> np.ndarray:
+            more = np.full((count - len(array), *array.shape[1:]), filler, array.dtype)
+            return np.concatenate([array, more])
+
+        return Rows(*map(pad, self, (0, 0, (1, 0, 0), NO_TARGET)))
+
+
+def training_rows(
+    config: Config, tokenizer: Tokenizer, prompt: Sequence[int], answer: Sequence[int]
+) -> Rows:
+    """`answer` comes without its <|im_end|>."""
+    tokens, size = config.tokens, config.block_size
+    token_ids = [*prompt, *answer, tokens.end, *tokenizer.encode("\n")]
+    positions = list(range(len(token_ids)))
+    visible = [(position + 1, 0, 0) for position in positions]
+    targets = [NO_TARGET] * (len(prompt) - 1) + [*answer, tokens.end]
+    targets += [NO_TARGET] * (len(token_ids) - len(targets))
+
+    anchor = len(prompt) - 1  # the token before the unit
+    for unit in [*_units(answer, config), [tokens.end]]:
+        start = len(token_ids)
+        token_ids += [token_ids[anchor]] + [tokens.text_mask] * (size - 1)
+        positions += range(anchor, anchor + size)
+        visible += [(anchor, start, start + size)] * size
+        targets += unit + [tokens.null] * (size - len(unit))
+        anchor += len(unit)
+    return Rows(*(np.array(rows, np.int32) for rows in (token_ids, positions, visible, targets)))
+
+
+def _units(answer: Sequence[int], config: Config) -> Iterator[list[int]]:
+    """What one block step should commit: a box, or up to a block's worth of a label."""
+    unit: list[int] = []
+    for token in answer:
+        unit.append(token)
+        if len(unit) == config.block_size or token in (
+            config.tokens.ref_end,
+            config.tokens.box_end,
+        ):
+            yield unit
+            unit = []
+    if unit:
+        yield unit
