@@ -24,7 +24,7 @@ def parse() -> argparse.Namespace:
         "--formats",
         nargs="*",
         choices=FORMATS,
-        default=["q8_0", "q6_k", "q4_k"],
+        default=["q8_0", "q4_k"],
         help="of the language model's weights; with none, it is left out (default: %(default)s)",
     )
     args = parser.parse_args()
@@ -38,6 +38,7 @@ def measure(args: argparse.Namespace) -> int:
     if not (find_spec("torch") and find_spec("transformers")):
         raise LaJaxError('This needs the accuracy extra: pip install ".[accuracy]".')
     import jax
+    import torch
     import transformers
 
     from benchmarks.accuracy import language, vision
@@ -45,6 +46,7 @@ def measure(args: argparse.Namespace) -> int:
     from la_jax.ops import native
 
     jax.config.update("jax_platforms", "cpu")
+    torch.set_num_threads(1)  # its idle threads spin, on the cores that XLA needs
     transformers.logging.disable_progress_bar()
     if obstacle := native.support().obstacle:
         raise LaJaxError(f"There are no kernels to measure: {obstacle}.")
