@@ -3,9 +3,9 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
@@ -74,23 +74,35 @@ def read(folder: Path) -> Checkpoint:
 
 def restore(folder: Path, most_weights: int) -> list[tuple[str, Any]]:
     try:
-        with quiet_orbax() as ocp, _reader(ocp) as checkpointer:
-            metadata = checkpointer.metadata(folder.resolve())
-            tree = getattr(metadata, "item_metadata", metadata).tree
-            if sum(math.prod(leaf.shape) for _, leaf in _leaves(tree)) > most_weights:
+        with quiet_orbax() as ocp, closing(_reader(ocp)) as handler:
+            place = import_module("etils.epath").Path(folder.resolve())
+            claimed = sum(_room(leaf) for _, leaf in _leaves(handler.metadata(place).tree))
+            if claimed > most_weights:
                 raise ValueError("it claims more weights than config.json describes")
-            return list(_leaves(checkpointer.restore(folder.resolve())))
+            return list(_leaves(handler.restore(place, args=ocp.args.PyTreeRestore())))
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:  # Orbax and TensorStore raise a dozen built-in kinds
         raise damaged(folder, f"cannot be restored ({quoted(str(error))})") from error
 
 
+def _room(array: Any) -> int:
+    """What reading an array takes, in float32 weights. TensorStore reads whole chunks."""
+    chunk = (array.storage and array.storage.chunk_shape) or ()
+    return max(map(math.prod, (array.shape, chunk))) * -(-np.dtype(array.dtype).itemsize // 4)
+
+
 def _reader(ocp: Any) -> Any:
-    """Reads one array at a time: else one failure makes every pending read print a traceback."""
+    """Reads one array at a time: else one failure makes every pending read print a traceback.
+
+    A bare handler, since a `Checkpointer` would wait for all processes of a `jax.distributed` run.
+    """
 
     class OneByOne(ocp.type_handlers.NumpyHandler):
         async def metadata(self, infos: Sequence[Any]) -> list[Any]:
+            for name in (PureWindowsPath(info.name) for info in infos):  # which splits at / too
+                if name.anchor or ".." in name.parts:  # Orbax joins it to the folder as it is
+                    raise ValueError("an array's name leads out of the folder")
             read_one = super().metadata
             return [(await read_one([info]))[0] for info in infos]
 
@@ -104,7 +116,7 @@ def _reader(ocp: Any) -> Any:
 
     handlers = (np.ndarray, OneByOne()), (import_module("jax").Array, SavedFromJax())
     registry = ocp.type_handlers.create_type_handler_registry(*handlers)
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
 
 
 def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

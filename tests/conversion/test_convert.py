@@ -117,6 +117,30 @@ def test_bad_orbax_checkpoints(orbax_folder, tmp_path):
     assert "upgrade la_jax" in refusal(folder)
 
 
+@pytest.mark.parametrize(
+    "name, change, cause",
+    [
+        ("../../outside", {}, "leads out of the folder"),
+        ("inside", {"shape": [2**40]}, "more weights"),
+        ("inside", {"chunks": [2**40]}, "more weights"),
+        ("inside", {"dtype": f"|V{2**30}"}, "more weights"),
+    ],
+)
+def test_what_orbax_would_take_on_trust(orbax_folder, tmp_path, name, change, cause):
+    folder = shutil.copytree(orbax_folder, tmp_path / "copy", ignore=lambda *_: ["params"])
+    (folder / "params" / name).mkdir(parents=True)
+    array = {"zarr_format": 2, "shape": [4], "chunks": [4], "dtype": "<f4", "order": "C"}
+    array |= dict.fromkeys(["compressor", "fill_value", "filters"]) | change
+    (folder / "params" / name / ".zarray").write_text(json.dumps(array))
+    leaf = {
+        "key_metadata": [{"key": name, "key_type": 2}],
+        "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
+    }
+    metadata = {"tree_metadata": {str((name,)): leaf}, "use_ocdbt": False, "use_zarr3": False}
+    (folder / "params/_METADATA").write_text(json.dumps(metadata))
+    assert cause in refusal(folder)
+
+
 @pytest.mark.parametrize("kind", ["f16", "q8_0"])
 def test_gguf_equals_locate_anything_cpp_s_own(demo, tmp_path, kind, small_pieces):
     theirs = open_checkpoint(small_gguf(f"small-{kind}.gguf"))
