@@ -1,5 +1,6 @@
 """One revision of a Hub repository, through `huggingface_hub` or else from its cache."""
 
+import errno
 import logging
 from pathlib import Path
 
@@ -8,20 +9,25 @@ from la_jax.errors import CheckpointError
 logger = logging.getLogger(__name__)
 
 INSTEAD = "check the name, or give a local checkpoint's path, or try --model demo"
-_TIMEOUT_SECONDS = 10
+
+_LOCAL_FAILURES = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS),
+    *(errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDIR),
+)
 
 
 class Repository:
-    """`name` is what the user typed. It may be a mistyped path, and every error allows for that."""
+    """`name` is what the user typed. It may be a mistyped path, and the errors allow for that."""
 
     def __init__(self, name: str, repo_id: str, revision: str) -> None:
-        from huggingface_hub import HfApi
+        from huggingface_hub import HfApi, constants
 
         self.name, self.repo_id, self.revision = name, repo_id, revision
         self.snapshot: Path | None = None
         self.failure: Exception | None = None
         try:
-            info = HfApi().model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS)
+            timeout = constants.HF_HUB_ETAG_TIMEOUT  # with none, a dead network hangs for ever
+            info = HfApi().model_info(repo_id, revision=revision, timeout=timeout)
             self.files = {file.rfilename for file in info.siblings or []}
         except Exception as error:  # the HTTP library, and so its errors, vary with the version
             self.failure, self.snapshot = error, self._cached_snapshot()
@@ -67,6 +73,8 @@ class Repository:
         return self._error(cause + note, remedy)
 
     def _error(self, cause: str, remedy: str) -> CheckpointError:
+        if ":" in self.name:  # only a Hub id has one, and the default model's does
+            return CheckpointError(f"Cannot fetch the model {self.name}, since {cause}: {remedy}.")
         return CheckpointError(f"There is no file or folder {self.name!r}, and {cause}: {remedy}.")
 
     def _explain(self, error: BaseException) -> tuple[str, str]:
@@ -77,7 +85,8 @@ class Repository:
         log_in = f"log in with `hf auth login`, or {INSTEAD}"
         match error:
             case errors.OfflineModeIsEnabled():
-                return "the Hub is switched off by HF_HUB_OFFLINE", f"unset that, or {INSTEAD}"
+                cause = "the Hub is switched off by HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE"
+                return cause, f"unset that, or {INSTEAD}"
             case errors.HFValidationError():
                 return "that is no valid Hub id", INSTEAD
             case errors.GatedRepoError():  # a kind of RepositoryNotFoundError
@@ -86,11 +95,13 @@ class Repository:
                 return f"the Hub has no public {self.repo_id}", f"if it is private, {log_in}"
             case errors.RevisionNotFoundError():
                 return f"the Hub's {self.repo_id} has no revision {self.revision!r}", INSTEAD
+            case errors.DisabledRepoError():
+                return f"the Hub's {self.repo_id} has been disabled", INSTEAD
             case errors.HfHubHTTPError():
                 status = getattr(error.response, "status_code", None)
                 remedy = log_in if status in (401, 403) else f"try again later, or {INSTEAD}"
                 return f"the Hub refused the request (HTTP {status})", remedy
-            case OSError(strerror=str(reason)) if not isinstance(error, ConnectionError):
+            case OSError(strerror=str(reason)) if error.errno in _LOCAL_FAILURES:
                 cause = f"the Hub's cache {constants.HF_HUB_CACHE} cannot be written ({reason})"
                 return cause, "set HF_HUB_CACHE to a writable folder with free space"
         detail = " ".join(str(error).split())[:120] or type(error).__name__

@@ -5,6 +5,7 @@ import os
 from importlib import import_module
 from pathlib import Path
 
+from la_jax import demo
 from la_jax.checkpoints import hub, huggingface, llama_cpp, locate_cpp
 from la_jax.checkpoints.checkpoint import Checkpoint
 from la_jax.checkpoints.gguf_file import read_gguf
@@ -12,8 +13,6 @@ from la_jax.checkpoints.reading import cannot_read, quoted
 from la_jax.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
-
-DEMO = Path(__file__).parent.parent / "demo" / "model"
 
 # The file that marks a folder as one of ours, and the module that reads it. These modules are
 # imported on demand, because they need Orbax and so JAX.
@@ -44,14 +43,14 @@ def open_checkpoint(
 
 def _local_path(model: str | os.PathLike[str]) -> Path | None:
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
-    if model != "demo" and model != "" and path.exists():
+    if model not in (demo.NAME, "") and path.exists():
         return path
-    if os.fspath(model) == "demo":
+    if os.fspath(model) == demo.NAME:
         logger.warning(
             "The demo model only knows four shapes on a light background: red square, "
             "green circle, blue triangle and yellow ring with a hole in it."
         )
-        return DEMO
+        return demo.MODEL
     return None
 
 

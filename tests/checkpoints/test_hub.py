@@ -47,6 +47,8 @@ class Hub(BaseHTTPRequestHandler):
         commit = COMMITS.get(revision, revision)
         if repo == "org/busy":
             return self.reply(429)
+        if repo == "org/disabled":
+            return self.reply(403, {"X-Error-Message": "Access to this resource is disabled."})
         if repo not in REPOSITORIES:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if commit not in COMMITS.values():
@@ -167,6 +169,7 @@ def test_the_cache_serves_without_the_hub(hub, monkeypatch, cause):
         ("models/typo", "the Hub has no public models/typo"),
         ("org/gated", "is gated"),
         ("org/busy", "HTTP 429"),
+        ("org/disabled", "has been disabled"),
         ("org/cpp@v9", "no revision 'v9'"),
         ("org/a--b", "no valid Hub id"),
         ("org/cpp:q2_k", "put one of la-f16.gguf, la-q4_k.gguf, la-q8_0.gguf"),
@@ -177,7 +180,8 @@ def test_the_cache_serves_without_the_hub(hub, monkeypatch, cause):
 )
 def test_refusals_allow_for_a_mistyped_path(hub, name, cause):
     message = refusal(name)
-    assert message.startswith(f"There is no file or folder {name!r}, and ")
+    assert message.startswith(f"There is no file or folder {name!r}, and ") == (":" not in name)
+    assert name in message
     assert cause in message
 
 
