@@ -1,0 +1,54 @@
+"""One short run on the demo model cut to a single layer, which compiles quickly."""
+
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from la_jax import demo, finetune
+from la_jax.checkpoints import open_checkpoint
+from la_jax.conversion import convert
+from la_jax.training import draw_shapes
+
+
+@pytest.fixture(scope="session")
+def short(tmp_path_factory):
+    """`words` are its command without --output; six steps of three cross the epoch's end."""
+    folder = tmp_path_factory.mktemp("short")
+    whole = open_checkpoint(demo.MODEL)
+    config = replace(
+        whole.config,
+        vision=replace(whole.config.vision, layers=1),
+        language=replace(whole.config.language, layers=1),
+    )
+    tensors = {p: t for p, t in whole.tensors.items() if not re.search(r"(layer|block)_[1-9]", p)}
+    convert(replace(whole, config=config, tensors=tensors), folder / "base")
+    annotations = draw_shapes(folder / "set", 10)
+    words = ["--model", str(folder / "base"), "--annotations", str(annotations)]
+    words += ["--rank", "2", "--vision-rank", "2", "--classes-per-query", "1", "--steps", "6"]
+    words += ["--batch-size", "3", "--micro-batch-size", "2", "--learning-rate", "1e-3"]
+    words += ["--save-every", "2"]
+    assert finetune.main([*words, "--output", str(folder / "run")]) == 0
+    return SimpleNamespace(
+        folder=folder, base=folder / "base", run=folder / "run", set=annotations, words=words
+    )
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(*words):
+        capsys.readouterr()
+        try:
+            status = finetune.main([str(word) for word in words])
+        except SystemExit as leaving:
+            status = leaving.code
+        err = capsys.readouterr().err
+        errors = [line for line in err.splitlines() if line.startswith("error: ")]
+        assert len(errors) == bool(status), err
+        return SimpleNamespace(status=status, err=err, error="".join(errors))
+
+    return command

@@ -1,0 +1,188 @@
+"""Interruptions, devices and divergence, through the command."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import filelock
+import numpy as np
+import pytest
+
+from la_jax import demo
+from la_jax.checkpoints import open_checkpoint
+from la_jax.checkpoints.finetuned import saved_steps
+from la_jax.training import Recipe, read_log
+from la_jax.training.learner import learning_rates
+from tests.support import ROOT
+
+# The command, killed just after its n-th call of a method.
+KILLED = """
+import os, signal, sys
+from la_jax import finetune
+from la_jax.training.folder import RunFolder
+from orbax.checkpoint import PyTreeCheckpointer
+owner, name, calls = {}
+method = getattr(owner, name)
+def counted(*args, **keywords):
+    global calls
+    method(*args, **keywords)
+    if not (calls := calls - 1):
+        os.kill(os.getpid(), signal.SIGKILL)
+setattr(owner, name, counted)
+finetune.main(sys.argv[1:])
+"""
+
+
+def figures(run, name):
+    return [entry[name] for entry in read_log(run) if name in entry]
+
+
+def assert_same_run(run, unbroken):
+    ours, theirs = open_checkpoint(run), open_checkpoint(unbroken)
+    for path, tensor in theirs.tensors.items():
+        assert np.array_equal(ours.tensors[path].data, tensor.data)
+    for path, pair in theirs.adapters.items():
+        assert all(map(np.array_equal, ours.adapters[path], pair))
+    assert figures(run, "step") == [1, 2, 3, 4, 5, 6]
+    assert figures(run, "loss") == figures(unbroken, "loss")
+
+
+def test_a_killed_run_resumes_to_the_same_parameters(short, command, tmp_path):
+    run = tmp_path / "run"
+
+    def kill(when):
+        words = [sys.executable, "-c", KILLED.format(when), *short.words, "--output", run]
+        done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == -signal.SIGKILL, done.stderr
+
+    kill("PyTreeCheckpointer, 'save', 3")  # step 4 has its weights, and not yet its optimizer
+    assert list(run.glob("checkpoints/.partial-*/4/weights"))
+    assert "step 2" in open_checkpoint(run).layout
+    kill("RunFolder, 'log', 3")  # after step 5, between two saves
+    assert sorted(saved_steps(run)) == [2, 4]
+    with (run / "log.jsonl").open("a") as log:
+        log.write('{"step": 6, "lo')
+
+    assert "Resuming after step 4 of 6" in command(*short.words, "--output", run).err
+    assert_same_run(run, short.run)
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["4", "6"]
+
+
+def test_two_devices_give_the_loss_of_one(short, tmp_path):
+    """A batch of three, so one device also gets an example of padding."""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    words = [sys.executable, "-m", "la_jax.finetune", *short.words, "--device", "cpu"]
+    done = subprocess.run(
+        [*words, "--output", tmp_path], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "2 x cpu" in done.stderr, done.stderr
+    for name in "loss", "gradient_norm":
+        assert figures(tmp_path, name)[0] == pytest.approx(figures(short.run, name)[0], rel=1e-5)
+        assert figures(tmp_path, name) == pytest.approx(figures(short.run, name), rel=1e-3)
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(short, command, monkeypatch):
+    rates = np.array([1e-3, 1e-3, 1e-3, 1e30, 1e-3, 1e-3])
+    monkeypatch.setattr("la_jax.training.trainer.learning_rates", lambda *_: rates)
+    done = command(*short.words, "--output", "run")
+    assert "step 5 is not finite" in done.error and "keeps the model of step 2" in done.error
+    kept = open_checkpoint("run")  # not step 4, whose weights are finite but ruined
+    assert max(np.abs(half).max() for pair in kept.adapters.values() for half in pair) < 1
+
+
+def test_a_run_that_never_saved_may_start_again_with_other_settings(short, command):
+    assert "not finite" in command(*short.words, "--output", "run", "--learning-rate", 1e30).error
+    assert command(*short.words, "--output", "run").status == 0
+    assert_same_run("run", short.run)
+
+
+def test_a_finished_run_is_left_alone_and_refuses_other_settings(short, command):
+    shutil.copytree(short.run, "run")
+    assert "has taken all its 6 steps" in command(*short.words, "--output", "run").err
+    for flags, cause in (
+        (["--seed", 1], "seed 0, not 1"),
+        (["--max-patches", 64], "max_patches 100, not 64"),
+        (["--annotations", "demo"], "another set"),
+        (["--model", demo.MODEL], "another model"),
+    ):
+        assert cause in command(*short.words, "--output", "run", *flags).error
+    assert_same_run("run", short.run)
+
+
+def test_a_damaged_checkpoint_says_how_to_go_on(short, command, tmp_path):
+    run = shutil.copytree(short.run, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/6/state")
+    assert "6 is damaged: delete it" in command(*short.words, "--output", run).error
+    shutil.rmtree(run / "checkpoints/6")
+    assert command(*short.words, "--output", run).status == 0
+    assert_same_run(run, short.run)
+
+
+def test_unreadable_pictures_are_left_out_and_named_once(short, command, tmp_path):
+    folder = shutil.copytree(short.set.parent, tmp_path / "set")
+    (folder / "0001.png").unlink()
+    (folder / "0002.png").write_text("no picture")
+    done = command(*short.words, "--images", folder, "--output", "run")
+    assert done.status == 0 and "0001.png" in done.err
+    assert done.err.count("Leaving out sample 2") == 1
+    for picture in folder.glob("*.png"):
+        picture.write_text("no picture")
+    assert "No sample" in command(*short.words, "--images", folder, "--output", "other").error
+
+
+def test_the_output_of_detect_is_trainable(short, command, tmp_path, tuned_locator, monkeypatch):
+    from la_jax import detect
+
+    monkeypatch.setattr("la_jax.cli.flags.load_locator", lambda _: tuned_locator)
+    picture = str(demo.SCENES / "00.png")
+    assert not detect.main([picture, "--classes", "blue triangle", "--coco", "found.json"])
+    assert len(json.loads((tmp_path / "found.json").read_text())["annotations"]) == 1
+    assert command(*short.words, "--annotations", "found.json", "--output", "run").status == 0
+
+
+@pytest.mark.parametrize(
+    "flags, status, cause",
+    [
+        (["--learning-rate", "nan"], 1, "learning_rate is nan"),
+        (["--warmup", "1"], 1, "warmup is 1.0"),
+        (["--batch-size", "0"], 1, "batch_size is 0"),
+        (["--rank", "999"], 1, "wider than"),
+        (["--holdout", "10"], 1, "leaves none"),
+        (["--holdout", "2", "--validation", "demo"], 1, "drop holdout"),
+        (["--epochs", "2"], 2, "not both"),
+        (["--method", "full"], 2, "--rank needs"),
+        (["--validation-images", "."], 2, "needs --validation"),
+        (["--annotations", "missing.json"], 1, "Cannot read"),
+        (["--images", "."], 1, "None of the pictures"),
+        (["--output", demo.SAMPLE], 1, "Cannot write"),
+    ],
+)
+def test_refusals(short, command, flags, status, cause):
+    done = command(*short.words, "--output", "run", *flags)
+    assert done.status == status and cause in done.error
+
+
+def test_the_folder_must_be_free(short, command, tmp_path):
+    with filelock.FileLock(tmp_path / ".lock"):
+        assert "Another command is training" in command(*short.words, "--output", ".").error
+    (tmp_path / "config.json").touch()
+    assert "holds other files" in command(*short.words, "--output", ".").error
+    assert not (tmp_path / "finetune.json").exists()
+
+
+def test_what_the_machine_lacks_is_named(short, command, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("la_jax.training.trainer._BYTES_PER_WEIGHT", 10**12)
+        assert "the device has" in command(*short.words, "--output", "run").error
+    monkeypatch.setitem(sys.modules, "optax", None)
+    assert "la-jax[train]" in command(*short.words, "--output", "run").error
+
+
+def test_the_learning_rate_rises_and_then_follows_a_cosine():
+    rates = learning_rates(Recipe(learning_rate=1, warmup=0.2), 10)
+    decay = (1 + np.cos(np.pi * np.arange(1, 9) / 9)) / 2
+    assert rates == pytest.approx([0.5, 1, *decay], abs=1e-6)
+    assert learning_rates(Recipe(learning_rate=1), 1) == pytest.approx([1])

@@ -1,0 +1,148 @@
+"""What each method trains, and how a run finds its base again."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict
+
+from la_jax import Locator, convert, demo
+from la_jax.checkpoints import open_checkpoint
+from la_jax.checkpoints.names import EMBEDDING, HEAD
+from la_jax.errors import CheckpointError
+from la_jax.ops.weights import Adapted, Packed
+from la_jax.training import Recipe, read_training_set, train
+from la_jax.training.parameters import trainable_shapes
+
+QUERIES = "language/layer_0/attention/q/weight"
+
+
+def effective(checkpoint):
+    values = {path: tensor.values() for path, tensor in checkpoint.tensors.items()}
+    return values | {path: values[path] + b @ a for path, (a, b) in checkpoint.adapters.items()}
+
+
+def changed(checkpoint, base):
+    now, before = effective(checkpoint), effective(base)
+    return {path for path in now if not np.array_equal(now[path], before[path])}
+
+
+def widened(weight):
+    if isinstance(weight, Adapted):
+        return widened(weight.base) + np.asarray(weight.b) @ np.asarray(weight.a)
+    return np.asarray(weight.rows(0, weight.shape[0]) if isinstance(weight, Packed) else weight)
+
+
+def edit_record(run, change):
+    record = json.loads((run / "finetune.json").read_text())
+    change(record)
+    (run / "finetune.json").write_text(json.dumps(record))
+
+
+@pytest.fixture
+def copied(short, tmp_path):
+    """A run and its base that were moved together, the old place being gone."""
+    run, base = (shutil.copytree(each, tmp_path / each.name) for each in (short.run, short.base))
+    edit_record(run, lambda record: record["base"].update(model=str(tmp_path / "gone")))
+    return run, base
+
+
+def test_the_default_is_the_official_recipe():
+    base = open_checkpoint(demo.MODEL)
+    projector = {path for path in base.tensors if path.startswith("projector/")}
+    assert trainable_shapes(base, Recipe(method="projector")).keys() == projector
+    shapes = trainable_shapes(base, Recipe())
+    adapted = {path.split("/")[-3] for path in shapes.keys() - projector}
+    assert adapted == {"q", "k", "v", "o", "gate", "up", "down"}
+    assert len(shapes) == len(projector) + 3 * 7 * 2
+    assert shapes["language/layer_2/attention/k/weight/lora_a"] == (64, 256)
+    assert shapes["language/layer_2/attention/k/weight/lora_b"] == (64, 64)
+
+
+def test_lora_changes_the_projector_and_the_layers_matrices(short):
+    run, base = open_checkpoint(short.run), open_checkpoint(short.base)
+    projector = {path for path in base.tensors if path.startswith("projector/")}
+    assert len(run.adapters) == 7 + 4
+    assert changed(run, base) == projector | run.adapters.keys()
+
+
+def test_converting_a_run_merges_its_adapters(short, tmp_path):
+    assert convert.main([str(short.run), str(tmp_path / "merged"), "--type", "f32"]) == 0
+    merged, expected = open_checkpoint(tmp_path / "merged"), effective(open_checkpoint(short.run))
+    assert not merged.adapters and QUERIES in changed(merged, open_checkpoint(short.base))
+    for path, tensor in merged.tensors.items():
+        np.testing.assert_allclose(tensor.values(), expected[path], atol=1e-6)
+
+
+def test_a_run_is_trained_further_in_full_and_loads_as_it_was_trained(short, tmp_path):
+    recipe = Recipe(method="full", steps=1, batch_size=1, classes_per_query=1, learning_rate=1e-6)
+    live = train(short.run, read_training_set(short.set), tmp_path, recipe)
+    run, parent = open_checkpoint(tmp_path), open_checkpoint(short.run)
+    assert changed(run, parent) == parent.tensors.keys() and not run.adapters
+    assert run.tensors[HEAD] is run.tensors[EMBEDDING]
+    trained, before = flatten_dict(live.params, sep="/"), effective(parent)
+    for path, tensor in run.tensors.items():
+        assert np.array_equal(tensor.values(), trained[path])
+        np.testing.assert_allclose(tensor.values(), before[path], atol=2e-6)  # one step of Adam
+    assert live.files == run.files
+
+
+def test_adapters_add_to_those_of_a_run(short, tmp_path):
+    recipe = Recipe(rank=2, vision_rank=2, steps=1, batch_size=1, classes_per_query=1)
+    live = train(short.run, read_training_set(short.set), tmp_path, recipe)
+    loaded = Locator.load(tmp_path)
+    ours, theirs = (flatten_dict(each.params, sep="/")[QUERIES] for each in (live, loaded))
+    assert theirs.a.shape == (4, 256) and np.any(theirs.b[:, 2:])
+    np.testing.assert_allclose(widened(theirs), widened(ours), atol=1e-7)
+
+
+def test_a_base_is_found_after_moving_with_its_run(short, copied):
+    run, base = copied
+    (base / "config.json").touch()
+    assert not changed(open_checkpoint(run), open_checkpoint(short.run))
+
+
+def test_a_lost_base_is_named_and_can_be_given_again(short, copied, command):
+    run, base = copied
+    moved = base.rename(base.with_name("elsewhere"))
+    with pytest.raises(CheckpointError, match=r"gone.*base\.model in .*finetune\.json"):
+        open_checkpoint(run)
+    assert command(*short.words, "--model", moved, "--output", run).status == 0
+    assert moved / "config.json" in open_checkpoint(run).files
+
+
+def test_a_changed_base_is_refused(copied):
+    run, base = copied
+    (shard,) = base.glob("*.safetensors")
+    data = bytearray(shard.read_bytes())
+    data[len(data) // 2] ^= 1
+    shard.write_bytes(data)
+    with pytest.raises(CheckpointError, match="has changed"):
+        open_checkpoint(run)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (lambda record: record.update(version=2), "upgrade la_jax"),
+        (lambda record: record.update(lora_scale="two"), "lora_scale"),
+        (lambda record: record.update(base={}), "names no base.model"),
+        (lambda record: record["base"].update(model_from_run=".", model="."), "cannot be opened"),
+    ],
+)
+def test_bad_records(copied, change, cause):
+    edit_record(copied[0], change)
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(copied[0])
+
+
+def test_a_run_without_a_whole_checkpoint(copied):
+    run, _ = copied
+    shutil.rmtree(run / "checkpoints/6/weights")
+    (run / "checkpoints/6/state").rename(run / "checkpoints/6/weights")
+    with pytest.raises(CheckpointError, match="does not fit its base"):
+        open_checkpoint(run)
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(CheckpointError, match="no checkpoint yet"):
+        open_checkpoint(run)
