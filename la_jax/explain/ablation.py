@@ -45,7 +45,7 @@ def _silenced(weight: Weight, heads: list[int], size: int) -> Any:
         return replace(weight, base=base, a=a)
     if isinstance(weight, Packed) and size % weight.format.block_weights == 0:
         # Zero bytes decode to zeros in every format. Staying packed, it needs no new compilation.
-        data = np.array(weight.data)
+        data: Any = np.array(weight.data)
         data[weight.skip :].reshape(weight.shape[0], -1, weight.format.byte_count(size))[
             :, heads
         ] = 0

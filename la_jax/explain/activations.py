@@ -1,6 +1,6 @@
 """Any intermediate activation, by the name of the module that gives it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -29,11 +29,9 @@ def names(replay: Replay, tower: Tower) -> list[str]:
     _, projector = jax.eval_shape(partial(_end, replay, tower), x)
     layer, *_ = next(replay.layers(next(replay.causal_chunks(0, 1))))
 
-    def below(module: str, parts: dict[str, object]) -> list[str]:
-        return [
-            _joined(module, part)
-            for part in sorted(parts, key=lambda part: f"{part}/~" if part else "~")
-        ]
+    def below(module: str, parts: Iterable[str]) -> list[str]:
+        found = [_joined(module, part) for part in parts]
+        return sorted(found, key=lambda name: [*name.split("/"), "~"])
 
     return [
         *("vision/patch_embed", "vision/embedded"),

@@ -185,7 +185,7 @@ class Explanation:
         bundle: dict[str, Any] = {"text/plain": repr(self)}
         try:
             bundle["image/png"] = self.plot()._repr_png_()  # type: ignore[attr-defined]
-            bundle = self.widget()._repr_mimebundle_()[0] | bundle
+            bundle = (self.widget()._repr_mimebundle_() or [{}])[0] | bundle
         except LaJaxError as missing:
             bundle["text/plain"] += f"\n{missing}"
         return bundle, {}

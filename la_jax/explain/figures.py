@@ -1,9 +1,9 @@
-"""The matplotlib figures. Maps are drawn in the original picture's pixels, a cell to a token."""
+"""The matplotlib figures. Maps are drawn in the original picture's pixels."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -60,7 +60,7 @@ def overlays(
         axes = figure.add_subplot(down, across, number)
         extent = (0, image.width, image.height, 0)
         axes.imshow(picture, extent=extent)
-        axes.imshow(glow(panel.heat), extent=extent, interpolation="nearest")
+        axes.imshow(glow(panel.heat, picture.size), extent=extent)
         _mark(axes, [panel.place], 1.6)
         axes.set_title("", fontsize=10, color=INK).set(
             **plain(panel.title, int(13 * max(width, 1.9)))
@@ -92,9 +92,7 @@ def head_grid(image: Image.Image, maps: np.ndarray, place: np.ndarray | None, ti
     places = []
     for layer, head in np.ndindex(layers, heads):
         x, y = corner = (step * (head, layer)).tolist()
-        heat = Image.fromarray(glow(maps[layer, head])).resize(
-            picture.size, Image.Resampling.NEAREST
-        )
+        heat = glow(maps[layer, head], picture.size, smooth=False)
         mosaic.paste(Image.alpha_composite(picture, heat), (x, y))
         for colour, share in (RULE, 1), (PART_COLOURS["picture"], maps[layer, head].sum()):
             mosaic.paste(
@@ -223,7 +221,7 @@ def _mark(axes: Axes, places: Sequence[np.ndarray | None], line: float) -> None:
     outlines = PolyCollection(boxes, facecolors="none", edgecolors=MARK, linewidths=line)
     axes.add_collection(outlines, autolim=False)
     if points := [corner[0] for corner in corners if len(corner) == 1]:
-        style = {"mfc": MARK, "mec": INK, "markersize": 4.5 * line, "mew": line / 2}
+        style: dict[str, Any] = {"mfc": MARK, "mec": INK, "markersize": 4.5 * line, "mew": line / 2}
         axes.plot(*np.transpose(points), "o", scalex=False, scaley=False, **style)
 
 

@@ -6,7 +6,7 @@ its rows go in spare slots past the sequence, and see only what had been written
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ from jaxtyping import Array, Float
 from la_jax.config import Config, LanguageConfig
 from la_jax.decoding.state import BLOCK
 from la_jax.decoding.steps import block_rows
-from la_jax.explain.capture import Rows, embed_tokens, language_layers, on_host
-from la_jax.model.qwen2 import Cache, Qwen2
+from la_jax.explain.capture import Named, Rows, embed_tokens, language_layers, on_host
+from la_jax.model.qwen2 import Cache, Hidden, KeysValues, Qwen2
 from la_jax.ops.api import operand_type
 from la_jax.ops.portable import attention_weights
 from la_jax.ops.visibility import sees
@@ -55,7 +55,8 @@ class Replay:
     def __init__(self, engine: Engine, scene: Scene, answer: Answer) -> None:
         self.config, self.tokenizer = engine.config, engine.tokenizer
         self.params = engine.params_on(scene._vectors.device)
-        self.record, self.prompt_length = answer.record, answer.prompt_length
+        self.record = jax.tree.map(np.asarray, answer.record)
+        self.prompt_length = answer.prompt_length
         side = self.config.vision.merge_size
         self.grid = scene.grid[0] // side, scene.grid[1] // side
         known = len(scene._token_ids)  # up to and including </img>
@@ -68,7 +69,7 @@ class Replay:
         for rows in self.causal_chunks(known, length - 1):
             self.cache = tuple(past for _, past, _ in self.layers(rows))
 
-    def layers(self, rows: Rows) -> Iterator[tuple[dict[str, Array], Array, Array]]:
+    def layers(self, rows: Rows) -> Iterator[tuple[Named, KeysValues, Hidden]]:
         return language_layers(self.config.language, self.params["language"], rows, self.cache)
 
     def source(self, token: int) -> tuple[Segment, int]:
@@ -145,9 +146,9 @@ class Replay:
     def _embed(self, tokens: np.ndarray) -> Array:
         return embed_tokens(self.params["language"]["embedding"], buckets.padded(tokens, CHUNK))
 
-    def _rows(self, x: object, first: int, positions: np.ndarray, visible: np.ndarray) -> Rows:
+    def _rows(self, x: Any, first: int, positions: Any, visible: Any) -> Rows:
         # All placed alike, or the first layer would compile apart from the others.
-        return jax.device_put(Rows(x, np.int32(first), positions, visible), self._vectors.device)
+        return jax.device_put(Rows(x, first, positions, visible), self._vectors.device)
 
 
 def _packed(segments: Sequence[Segment]) -> Iterator[dict[Segment, int]]:

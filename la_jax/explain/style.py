@@ -13,6 +13,7 @@ from la_jax import fonts
 
 INK, FAINT, RULE = "#1f2328", "#6e7781", "#d0d7de"
 MARK = "#19e3ff"  # of boxes: no heat has this colour
+_NIGHT = "#0b1230"
 PART_COLOURS = {
     "picture": "#f98e09",
     "prompt": "#4c78a8",
@@ -37,19 +38,22 @@ class Sheet(Figure):
 
 
 def backdrop(image: Image.Image, side: int) -> Image.Image:
-    """The picture, at most `side` pixels long, and dimmed so that heat stands out on it."""
-    scale = min(side / max(image.size), 1)
+    """The picture, `side` pixels long, and dimmed so that heat stands out on it."""
+    scale = side / max(image.size)
     size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-    faded = ImageEnhance.Color(image.resize(size, reducing_gap=2)).enhance(0.55)
-    return ImageEnhance.Brightness(faded).enhance(0.42)
+    faded = ImageEnhance.Color(image.resize(size, reducing_gap=2)).enhance(0.8)
+    return Image.blend(faded, Image.new("RGB", size, _NIGHT), 0.58)
 
 
-def glow(heat: np.ndarray) -> np.ndarray:
-    """RGBA bytes for a map, from clear at 0 to bright at its peak."""
-    level = heat / (heat.max() or 1)
-    colours = colormaps["inferno"](0.25 + 0.67 * level)
-    colours[..., 3] = 0.78 * np.sqrt(level)
-    return (colours * 255).round().astype(np.uint8)
+def glow(heat: np.ndarray, size: tuple[int, int], smooth: bool = True) -> Image.Image:
+    """A map stretched to `size`, from clear at 0 to bright at its peak."""
+    cells = Image.fromarray((heat / (heat.max() or 1)).astype(np.float32))
+    resampling = Image.Resampling.BICUBIC if smooth else Image.Resampling.NEAREST
+    level = np.asarray(cells.resize(size, resampling)).clip(min=0)
+    level /= level.max() or 1  # bicubic overshoots between two bright cells
+    colours = colormaps["plasma"](0.4 + 0.56 * level, bytes=True)
+    colours[..., 3] = 215 * level**0.6
+    return Image.fromarray(colours)
 
 
 def plain(text: str, longest: int = 60) -> dict[str, Any]:
@@ -70,6 +74,6 @@ def plain(text: str, longest: int = 60) -> dict[str, Any]:
 def tidy(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(RULE)
-    axes.tick_params(color=RULE, labelcolor=FAINT, labelsize=8)
+    axes.tick_params(which="both", color=RULE, labelcolor=FAINT, labelsize=8)
     for axis in axes.xaxis, axes.yaxis:
         axis.label.set(color=FAINT, fontsize=9)

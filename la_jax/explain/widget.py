@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from la_jax.explain.explanation import Explanation
 
 _PICTURE_SIDE = 900
+_HEAT_SIDE = 256
 
 
 class Explorer(anywidget.AnyWidget):
@@ -47,7 +48,7 @@ class Explorer(anywidget.AnyWidget):
             self.choice.get(key) for key in ("kind", "index", "row", "layer", "head")
         )
         if kind == "patch":
-            view = self._patch_view(tuple(index), layer, head)
+            view = self._patch_view(tuple(self.choice["index"]), layer, head)
         else:
             view = _gaze_view(self._gaze(kind, index, row), layer, head)
         self.view = view | {"choice": self.choice}
@@ -109,7 +110,9 @@ def _content(explanation: "Explanation") -> dict[str, Any]:
 
 
 def _heat_url(heat: np.ndarray) -> str:
-    return _data_url(Image.fromarray(style.glow(heat)), "png")
+    rows, columns = heat.shape
+    scale = max(_HEAT_SIDE // max(rows, columns), 1)  # the browser stretches it the rest of the way
+    return _data_url(style.glow(heat, (scale * columns, scale * rows)), "png")
 
 
 def _data_url(image: Image.Image, kind: str) -> str:

@@ -1,0 +1,119 @@
+"""Does the default map find the object? Measured against what was drawn in the demo's scenes."""
+
+import json
+from copy import copy
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from la_jax import prompts
+from la_jax.explain.pooling import consensus, coverage, normalised
+from tests.support import SCENES
+
+SPOILERS = ("first token", "shared corner", "own token", "flat noise", "spiky noise")
+
+
+@pytest.fixture(scope="module", params=["slow", "hybrid"])
+def scenes(request, tuned_locator):
+    """Each scene's explanation, and the drawn box that each of its boxes stands for."""
+    coco = json.loads((SCENES / "instances.json").read_text())
+    names = {category["id"]: category["name"] for category in coco["categories"]}
+    found = []
+    for image in coco["images"]:
+        drawn = {}
+        for entry in (each for each in coco["annotations"] if each["image_id"] == image["id"]):
+            x, y, width, height = entry["bbox"]
+            drawn.setdefault(names[entry["category_id"]], []).append([x, y, x + width, y + height])
+        if drawn:
+            question = SCENES / image["file_name"], prompts.detect(list(drawn)[:3])
+            explanation = tuned_locator.explain(*question, mode=request.param)
+            boxes = zip(explanation.result.labels, explanation.result.xyxy, strict=True)
+            truths = [min(drawn[name], key=lambda t: np.abs(t - at).sum()) for name, at in boxes]
+            found.append((explanation, truths))
+    assert sum(len(truths) for _, truths in found) > 60
+    return found
+
+
+def mean_lift(scenes, **options):
+    """The mass inside the drawn box over the box's share of the picture, counted in pixels."""
+    lifts = []
+    for explanation, truths in scenes:
+        for index, truth in enumerate(truths):
+            heat = Image.fromarray(explanation.heatmap(index, **options))
+            pixels = np.asarray(heat.resize(explanation.result.size, Image.Resampling.NEAREST))
+            x1, y1, x2, y2 = np.round(truth).astype(int)
+            lifts.append(pixels[y1:y2, x1:x2].mean() / pixels.mean())
+    return np.mean(lifts)
+
+
+def spoiled(explanation, random):
+    """The same explanation, with three heads in four replaced in every row that it replays."""
+    real, replay = explanation._replay, copy(explanation._replay)
+    vars(replay).pop("idle_attention", None)
+    heads, tokens = random.permutation(list(np.ndindex(3, 8)))[:18], np.prod(real.grid)
+    own_tokens = random.integers(tokens, size=len(heads))
+
+    def weights(segment):
+        weights = real.weights(segment)
+        for number, (layer, head) in enumerate(heads):
+            kind, rows = SPOILERS[number % len(SPOILERS)], weights[layer, head]
+            rows[:] = 0
+            evenness = 0.1 if kind == "spiky noise" else 1
+            rows[:, real.picture] = random.dirichlet(np.full(tokens, evenness), len(rows))
+            if not kind.endswith("noise"):
+                pull = random.uniform(0.7, 0.98, len(rows))
+                token = real.picture.start + (own_tokens[number] if kind == "own token" else 0)
+                rows *= 1 - pull[:, None]
+                rows[:, 0 if kind == "first token" else token] += pull
+        return weights
+
+    replay.weights = weights
+    explanation = copy(explanation)
+    explanation._replay = replay
+    return explanation
+
+
+def test_the_default_map_localises_better_than_the_mean(scenes):
+    default, mean = mean_lift(scenes), mean_lift(scenes, pooling="mean")
+    oblong = mean_lift([pair for pair in scenes if len(set(pair[0].result.size)) == 2])
+    print(f"default {default:.2f}, on oblong pictures {oblong:.2f}, plain mean {mean:.2f}")
+    assert min(default, oblong) >= 5
+    assert default > mean + 1
+
+
+def test_it_survives_three_heads_in_four_being_sinks_and_noise(scenes):
+    random = np.random.default_rng(0)
+    ruined = [(spoiled(explanation, random), truths) for explanation, truths in scenes]
+    default, mean = mean_lift(ruined), mean_lift(ruined, pooling="mean")
+    print(f"spoiled: default {default:.2f}, plain mean {mean:.2f}")
+    assert default >= 5
+    assert mean < 2.5
+
+
+def test_it_does_not_peek_at_the_box(explanation):
+    gaze = explanation.box(0)
+    gaze.place = np.array([0.0, 0, 10, 10])
+    assert np.array_equal(gaze.heatmap(), explanation.heatmap(0))
+
+
+def test_a_few_heads_among_the_real_models_576_are_found():
+    random = np.random.default_rng(0)
+    maps, idle = 0.2 * random.dirichlet(np.full(256, 0.1), (2, 576))
+    maps[:300, 0] = idle[:300, 0] = 0.7
+    maps[-12:, 100:110] += 0.05
+    assert normalised(maps.mean(axis=0))[100:110].sum() < 0.05
+    assert normalised(consensus(maps, idle))[100:110].sum() > 0.6
+
+
+@pytest.mark.parametrize("maps", [np.zeros((4, 6)), np.full((4, 6), 0.1), np.full((4, 1), 0.5)])
+@pytest.mark.parametrize("idle", [0, 1])
+def test_maps_that_say_nothing_stay_flat(maps, idle):
+    heat = normalised(consensus(maps, idle * maps))
+    assert heat == pytest.approx(np.full(maps.shape[1], maps.any() / maps.shape[1]))
+
+
+def test_coverage_counts_parts_of_cells():
+    box = coverage(np.array([0.125, 0.5, 0.5, 0.75]), (2, 4))
+    assert box.tolist() == [[0, 0, 0, 0], [0.25, 0.5, 0, 0]]
+    assert coverage(np.array([0.5, 0.25]), (2, 4)).tolist() == [[0, 0.5, 0.5, 0], [0, 0, 0, 0]]
