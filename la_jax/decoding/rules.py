@@ -28,7 +28,8 @@ def candidates(
     p: Float[Array, "6 vocabulary"], picks: Block, ids: TokenIds, *, hybrid: bool, guard: bool
 ) -> Block:
     """Read the block as an empty box, a box, a label, or else as its six picks."""
-    top_p, top = lax.top_k(p, 5)
+    # Without the barrier, XLA merges the slices below into top_k and then sorts the vocabulary.
+    top_p, top = lax.optimization_barrier(lax.top_k(p, 5))
     coordinate = (top_p > 0) & is_coordinate(top, ids)  # filtered-out tokens count for nothing
     word = (top_p > 0) & ~is_coordinate(top, ids)
 

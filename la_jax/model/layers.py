@@ -1,6 +1,6 @@
 """Layers that the vision tower and the language model share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -52,6 +52,25 @@ class LayerNorm(nn.Module):
 
 def _unit_rms(x: Array, eps: float) -> Array:
     return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + eps)
+
+
+class Turn(NamedTuple):
+    """The angles of a rotary embedding, one for each pair of channels."""
+
+    cos: Float[Array, "rows 1 pairs"]
+    sin: Float[Array, "rows 1 pairs"]
+
+    @classmethod
+    def by(cls, angles: Float[Array, "rows 1 pairs"]) -> "Turn":
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        one = cos**2 + sin**2  # XLA would recompute a bare sine in every layer, but not a quotient
+        return cls(cos / one, sin / one)
+
+    def rotate(self, pairs: Array, axis: int) -> Array:
+        """Turn each pair (a, b), which lies along the negative `axis`, as a point of the plane."""
+        cos, sin = (jnp.expand_dims(part, axis) for part in self)
+        signs = jnp.array([-1.0, 1.0]).reshape(2, *[1] * (-1 - axis))
+        return pairs * cos + signs * jnp.flip(pairs, axis) * sin
 
 
 def call_repeated(layer: nn.Module, *inputs: Any) -> Any:

@@ -11,11 +11,10 @@ from einops import rearrange
 from jaxtyping import Array, Float, Int
 
 from la_jax.config import VisionConfig
-from la_jax.model.layers import LayerNorm, Linear, call_repeated
+from la_jax.model.layers import LayerNorm, Linear, Turn, call_repeated
 from la_jax.ops.api import attention
 
 Grid = Int[Array, " 2"]  # rows and columns of patches
-Turn = tuple[Float[Array, "rows 1 pairs"], Float[Array, "rows 1 pairs"]]  # cosines and sines
 
 
 class MoonViT(nn.Module):
@@ -69,13 +68,13 @@ def rotary_2d(row: Int[Array, " rows"], column: Int[Array, " rows"], config: Vis
     frequencies = config.rope_base ** -(jnp.arange(0, config.head_size, 4) / config.head_size)
     angles = jnp.stack([jnp.outer(column, frequencies), jnp.outer(row, frequencies)], axis=-1)
     angles = rearrange(angles, "rows frequency side -> rows 1 (frequency side)")
-    return jnp.cos(angles), jnp.sin(angles)
+    return Turn.by(angles)
 
 
 def rotate_pairs(x: Float[Array, "rows heads size"], turn: Turn) -> Float[Array, "rows heads size"]:
     """Rotate each two adjacent channels."""
-    (cos, sin), a, b = turn, x[..., 0::2], x[..., 1::2]
-    return jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(x.shape)
+    pairs = rearrange(x, "rows heads (pairs two) -> rows heads pairs two", two=2)
+    return turn.rotate(pairs, axis=-1).reshape(x.shape)
 
 
 def resized_table(

@@ -9,7 +9,7 @@ from einops import rearrange
 from jaxtyping import Array, Float, Int
 
 from la_jax.config import LanguageConfig
-from la_jax.model.layers import Linear, RMSNorm, call_repeated, matrix
+from la_jax.model.layers import Linear, RMSNorm, Turn, call_repeated, matrix
 from la_jax.ops.api import attention, operand_type
 from la_jax.ops.visibility import Visible, causal
 from la_jax.ops.weights import take_rows
@@ -28,8 +28,7 @@ Cache = tuple[KeysValues, ...]  # one for each layer
 class Placement(NamedTuple):
     """Where the rows stand: the same for every layer."""
 
-    cos: Float[Array, "rows 1 half_size"]
-    sin: Float[Array, "rows 1 half_size"]
+    turn: Turn
     visible: Visible
     first_slot: Int[Array, ""] | int
 
@@ -71,7 +70,7 @@ class Qwen2(nn.Module):
         frequencies = config.rope_base ** -(jnp.arange(0, config.head_size, 2) / config.head_size)
         angles = jnp.outer(slots if positions is None else positions, frequencies)[:, None]
         visible = causal(slots) if visible is None else visible
-        placement = Placement(jnp.cos(angles), jnp.sin(angles), visible, first_slot)
+        placement = Placement(Turn.by(angles), visible, first_slot)
 
         updated = []
         for layer, past in zip(self.layer, cache or empty_cache(config, len(x)), strict=True):
@@ -137,5 +136,5 @@ def rotate_halves(
     x: Float[Array, "rows heads size"], at: Placement
 ) -> Float[Array, "rows heads size"]:
     """The rotary embedding: channel c of the first half pairs with channel c of the second."""
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * at.cos - b * at.sin, a * at.sin + b * at.cos], axis=-1)
+    halves = rearrange(x, "rows heads (two half) -> rows heads two half", two=2)
+    return at.turn.rotate(halves, axis=-2).reshape(x.shape)

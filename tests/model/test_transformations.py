@@ -34,7 +34,7 @@ def job(precision):
 @cache
 def coordinate_logit_and_gradient(precision):
     """For the first coordinate of the golden answer, on the picture and on its mirror image."""
-    config, params, (pixels, prompt) = job(precision)
+    config, _, (pixels, prompt) = job(precision)
     place = RUN["token_ids"].index(config.tokens.box_start) + 1
     tokens = np.array([*prompt, *RUN["token_ids"][:place]])
 

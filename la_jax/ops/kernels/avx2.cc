@@ -23,6 +23,9 @@ INLINE Shorts narrow(Ints low, Ints high) {
 INLINE Shorts fraction_of(Shorts v, Shorts q15) {
   return (Shorts)_mm256_mulhrs_epi16((__m256i)v, (__m256i)q15);
 }
+INLINE Shorts repeat_byte(uint64_t bytes, int index) {
+  return (Shorts)_mm256_shuffle_epi8(_mm256_set1_epi64x(bytes), _mm256_set1_epi16(index - 0x8000));
+}
 INLINE Floats add_pairs(Floats a, Floats b) { return _mm256_hadd_ps(a, b); }
 INLINE Shorts repeat_lane(const void* p) {
   return (Shorts)_mm256_broadcastsi128_si256(half_register(p));

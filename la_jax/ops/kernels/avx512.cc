@@ -24,6 +24,9 @@ INLINE Shorts narrow(Ints low, Ints high) {
 INLINE Shorts fraction_of(Shorts v, Shorts q15) {
   return (Shorts)_mm512_mulhrs_epi16((__m512i)v, (__m512i)q15);
 }
+INLINE Shorts repeat_byte(uint64_t bytes, int index) {
+  return (Shorts)_mm512_shuffle_epi8(_mm512_set1_epi64(bytes), _mm512_set1_epi16(index - 0x8000));
+}
 INLINE Floats add_pairs(Floats a, Floats b) {
   return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
 }

@@ -32,7 +32,7 @@ template <int kBlockWeights, int kBlockBytes> struct Chunked {
   INLINE const uint8_t* chunk(int64_t row, int64_t index, uint8_t (&spare)[kChunkBytes]) const {
     const uint8_t* start = bytes + row * row_bytes + index * kChunkBytes;
     int64_t left = row_bytes - index * kChunkBytes;
-    if (left >= kChunkBytes) return start;
+    if (kBlockWeights == kChunk || __builtin_expect(left >= kChunkBytes, 1)) return start;
     memset(spare, 0, kChunkBytes);
     return static_cast<uint8_t*>(memcpy(spare, start, left));
   }
@@ -59,25 +59,31 @@ INLINE float round_inputs(const Matmul& m, int64_t row, int64_t chunk, int16_t* 
   return length * (1 / kInputLength);
 }
 
+void fill_row(const Matmul& m, int64_t chunk, RowChunk& out) {
+  uint8_t spare[4 * kChunk];
+  memcpy(out.floats, Chunked<1, 4>(m.x, m.depth).chunk(0, chunk, spare), sizeof out.floats);
+  out.unit = round_inputs(m, 0, chunk, out.values);
+  for (int group = 0; group < 8; group++) {
+    int sum = 0;
+    for (int i = 0; i < 32; i++) sum += out.values[32 * group + i];
+    out.group_sums[group] = sum * out.unit;
+  }
+}
+
 template <class Format>
-void multiply_row(const Matmul& m, const int16_t* x, const float* units, int64_t from, int64_t to) {
+void multiply_row(const Matmul& m, const RowChunk* x, int64_t from, int64_t to) {
   const Weights<Format> weights(m.weights, m.depth);
   uint8_t spare[weights.kChunkBytes];
   for (int64_t output = from; output < to; output++) {
-    Floats result = {};
+    RowSum sum;
     for (int64_t chunk = 0; chunk * kChunk < m.depth; chunk++) {
       const uint8_t* bytes = weights.chunk(output, chunk, spare);
       UNROLL for (int at = 0; at < weights.kChunkBytes; at += 64) {
         prefetch(uintptr_t(bytes) + kPrefetchBytes + at);
       }
-      Ints sums[2] = {};
-      float unit = Format::decode(bytes, [&](int at, Shorts w) {
-        Ints& sum = sums[at / 32 % 2];
-        sum = add_products(sum, w, load<Shorts>(x + chunk * kChunk + at));
-      });
-      result += to_floats(sums[0] + sums[1]) * (unit * units[chunk]);
+      Format::dot(bytes, x[chunk], sum);
     }
-    m.out[output] = total(result);
+    m.out[output] = total(sum.lanes) + total(sum.groups);
   }
 }
 
@@ -238,11 +244,10 @@ template <class Format> const char* multiply(const Matmul& m, const Threads& thr
   };
 
   if (m.rows == 1) {
-    int16_t* x = scratch.get<int16_t>(chunks * (kChunk + 2));
+    RowChunk* x = scratch.get<RowChunk>(chunks);
     if (!x) return "out of memory";
-    float* units = reinterpret_cast<float*>(x + chunks * kChunk);
-    for (int64_t c = 0; c < chunks; c++) units[c] = round_inputs(m, 0, c, x + c * kChunk);
-    each_run([&](int64_t from, int64_t to) { multiply_row<Format>(m, x, units, from, to); });
+    for (int64_t c = 0; c < chunks; c++) fill_row(m, c, x[c]);
+    each_run([&](int64_t from, int64_t to) { multiply_row<Format>(m, x, from, to); });
     return nullptr;
   }
   const int64_t panel_count = ceil_div(m.rows, kPanelRows);

@@ -24,6 +24,9 @@ INLINE Shorts narrow(Ints low, Ints high) {
 INLINE Shorts fraction_of(Shorts v, Shorts q15) {
   return (Shorts)vqrdmulhq_s16((int16x8_t)v, (int16x8_t)q15);
 }
+INLINE Shorts repeat_byte(uint64_t bytes, int index) {
+  return ((Shorts)vmovl_u8(vcreate_u8(bytes)))[index] + Shorts{};
+}
 INLINE Floats add_pairs(Floats a, Floats b) { return (Floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
   int32x4_t low = vmlal_s16((int32x4_t)sum, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));

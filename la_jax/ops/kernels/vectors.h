@@ -36,13 +36,15 @@ INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats magnitude(Floats v) { return (Floats)((Ints)v & 0x7fffffff); }
 
 // Combines the lanes of a vector pairwise.
-template <class Combine> INLINE float reduce(Floats v, Combine combine) {
+template <class Vector, class Combine> INLINE float reduce(const Vector& v, Combine combine) {
   const char* bytes = reinterpret_cast<const char*>(&v);
   Floats4 q = load<Floats4>(bytes);
-  UNROLL for (int at = 16; at < kBytes; at += 16) q = combine(q, load<Floats4>(bytes + at));
+  UNROLL for (size_t at = 16; at < sizeof v; at += 16) q = combine(q, load<Floats4>(bytes + at));
   return combine(combine(q[0], q[2]), combine(q[1], q[3]));
 }
-INLINE float total(Floats v) { return reduce(v, [](auto a, auto b) { return a + b; }); }
+template <class Vector> INLINE float total(const Vector& v) {
+  return reduce(v, [](auto a, auto b) { return a + b; });
+}
 INLINE float largest(Floats v) { return reduce(v, [](auto a, auto b) { return max(a, b); }); }
 
 // Aligned memory that is kept from call to call, because fresh pages are slow.
