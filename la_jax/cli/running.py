@@ -4,8 +4,10 @@ import contextlib
 import logging
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -18,11 +20,16 @@ log = logging.getLogger("la_jax")
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
+_LOG_PAUSE = 30  # seconds between two lines of progress, where stderr is no terminal
+
 Item = TypeVar("Item")
 
 
 def run(command: Callable[[], int | None]) -> int:
     """Call `command` and give its exit status, with any failure but a bug told in one line."""
+    for name in "stdout", "stderr":
+        if getattr(sys, name) is None:  # the caller closed it
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     with _messages_on_stderr():
         try:
             status = command() or 0
@@ -45,13 +52,17 @@ def run(command: Callable[[], int | None]) -> int:
 
 
 def progress(iterable: Iterable[Item], total: int | None, unit: str) -> Iterator[Item]:
-    """`iterable`, with a bar on stderr if it has several items. A log file gets few updates."""
-    pause = 0.1 if sys.stderr.isatty() else 30
-    hidden = total is not None and total < 2
-    with tqdm(total=total, unit=unit, disable=hidden, mininterval=pause, maxinterval=60) as bar:
-        for item in iterable:
+    """`iterable`, with a bar on stderr if it has several items. A log file gets a few lines."""
+    several = total is None or total > 1
+    began = told = time.monotonic()
+    with tqdm(total=total, unit=unit, disable=not (several and sys.stderr.isatty())) as bar:
+        for done, item in enumerate(iterable, 1):
             yield item
             bar.update()
+            now = time.monotonic()
+            if several and bar.disable and (done == total or now - told >= _LOG_PAUSE):
+                log.info("%s", tqdm.format_meter(done, total, now - began, ncols=0, unit=unit))
+                told = now
 
 
 class _Messages(logging.Handler):
@@ -79,9 +90,10 @@ def _messages_on_stderr() -> Iterator[None]:
 
 
 def _drop_unwritable_output() -> None:
-    """Python flushes stdout once more as it exits, and would report the same failure again."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+    """Python flushes both streams once more as it exits, and would fail the same way again."""
+    for stream in sys.stdout, sys.stderr:
+        try:
+            stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError), Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())

@@ -6,6 +6,7 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -41,7 +42,8 @@ def convert(
     layout = check_target(target, layout, tensor_type)
     formats = _choose_formats(checkpoint, layout, tensor_type)
     quiet = 0.1 if sys.stderr.isatty() else 30  # seconds; a log file gets few updates
-    bar = tqdm(unit="B", unit_scale=True, disable=not progress, delay=0.5, mininterval=quiet)
+    pace: dict[str, Any] = {"delay": 0.5, "mininterval": quiet, "maxinterval": 60}
+    bar = tqdm(unit="B", unit_scale=True, disable=not progress, **pace)
     with bar, ThreadPoolExecutor(threads or _cores()) as pool:
         stream = Stream(checkpoint, formats, pool, bar.update)
         bar.total = size = sum(map(stream.size, formats))

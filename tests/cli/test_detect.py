@@ -79,7 +79,7 @@ def test_classes_in_groups_give_one_merged_line(command):
 
 
 def test_several_queries_give_one_line(command):
-    words = ["--task", "point", "--query", *CLASSES[1:]]
+    words = ["--task", "point", "--query", *CLASSES[1:], "--mode", "slow"]
     (record,) = command("--input", "demo", *words).records
     assert [point["query"] for point in record["points"]] == [0, 1]
     for found, expected in zip(record["points"], EXPECTED, strict=True):

@@ -218,6 +218,20 @@ def test_a_full_disk_is_one_line(command, monkeypatch, flag):
     assert "No space left" in outcome.err and outcome.err.count("\n") == 1
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("stream, state", [("stdout", None), ("stderr", None), ("stderr", "full")])
+def test_a_stream_that_nobody_reads_does_not_stop_the_work(command, monkeypatch, stream, state):
+    with Path("/dev/full").open("w", buffering=1) as full, monkeypatch.context() as patch:
+        patch.setattr(sys, stream, state and full)
+        assert command("--input", "photos", "--query", "a", "--coco", "c").status == 0
+    assert json.loads(Path("c").read_text())["info"]["complete"]
+
+
+def test_a_log_gets_whole_lines_of_progress(command):
+    err = command("--input", "photos", "--query", "a").err
+    assert "3/3" in err and err.count("\n") == 1 and "\r" not in err
+
+
 def test_a_closed_pipe_ends_quietly(command, monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
