@@ -160,17 +160,18 @@ def _drawing(sample: Sample, judged: Sequence[tuple[Prediction, str]], path: Pat
             f'<image width="{width}" height="{height}" preserveAspectRatio="none" '
             f'href="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"/>'
         )
-    parts += [_mark(np.multiply(place, scale), label, style) for place, label, style in marks]
+    for place, label, style in marks:
+        parts.append(_mark(np.multiply(place, scale), label, style, size[0] * scale))
     return f'<svg viewBox="0 0 {width} {height}" role="img">{"".join(parts)}</svg>'
 
 
-def _mark(place: np.ndarray, label: str, style: str) -> str:
+def _mark(place: np.ndarray, label: str, style: str, width: float) -> str:
     x1, y1, x2, y2 = *place[:2], *place[-2:]
     shape = f'<path d="M{x1:.1f} {y1:.1f}H{x2:.1f}V{y2:.1f}H{x1:.1f}Z"/>'
     if len(place) == 2:
         shape = f'<circle cx="{x1:.1f}" cy="{y1:.1f}" r="6"/>'
     # Truth is named at the bottom and predictions at the top, so that a match hides neither.
     y = y2 - 4 if style == "truth" else max(y1 - 5, 13)
-    anchor = f'x="{x1 + 2:.1f}"' if x1 < SIDE * 0.6 else f'x="{x2 - 2:.1f}" text-anchor="end"'
+    anchor = f'x="{x1 + 2:.1f}"' if x1 < width - x2 else f'x="{x2 - 2:.1f}" text-anchor="end"'
     text = f'<text {anchor} y="{y:.1f}">{escape(label[:60])}</text>'
     return f'<g class="{style}"><title>{escape(label)}</title>{shape}{text}</g>'

@@ -8,6 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from la_jax import demo
 from la_jax.config import check_count
 from la_jax.errors import DatasetError, OptionError, OutputError
 from la_jax.evaluation.asking import ask_samples
@@ -161,7 +164,7 @@ class Run:
     def _resume(self, folder: RunFolder, locator: "Locator") -> None:
         vision, language = locator.config.vision, locator.config.language
         self._identity |= {
-            "model": _digest(locator.files),
+            "model": _digest(locator),
             "arithmetic": f"{language.backend} with {vision.backend} vision",
             "max_patches": vision.max_patches,
         }
@@ -189,14 +192,33 @@ def _protect(folder: RunFolder, *inputs: Path | None) -> None:
 
 
 def _name(locator: "Locator") -> str:
+    if not locator.files:
+        return "parameters in memory"
     first = Path(locator.files[0])
-    return first.name if first.suffix == ".gguf" else f"{first.parent.name}/"
+    if first.parent == demo.MODEL:
+        return demo.NAME
+    return str(first if first.suffix == ".gguf" else first.parent)
 
 
-def _digest(files: Iterable[Path]) -> str:
+def _digest(locator: "Locator") -> str:
     """Of the content, so that a checkpoint may be moved but not retrained."""
+    if not locator.files:
+        return _digest_in_memory(locator)
     digests = []
-    for path in files:
+    for path in locator.files:
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def _digest_in_memory(locator: "Locator") -> str:
+    import jax
+
+    from la_jax.ops.weights import Packed
+
+    digest = hashlib.sha256(repr(locator.config).encode())
+    for leaf in jax.tree.leaves(locator.params, is_leaf=lambda leaf: isinstance(leaf, Packed)):
+        # What lies before a packed matrix depends on where it was put in memory.
+        array = np.asarray(leaf.data)[leaf.skip :] if isinstance(leaf, Packed) else np.asarray(leaf)
+        digest.update(array.ravel().view(np.uint8).data)
+    return digest.hexdigest()

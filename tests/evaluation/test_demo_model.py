@@ -9,9 +9,11 @@ import sys
 import time
 from collections import defaultdict
 
+import jax
 import pytest
 
-from la_jax import demo, prompts
+from la_jax import Locator, demo, prompts
+from la_jax.errors import OutputError
 from la_jax.evaluation import evaluate, read_dataset
 from tests.evaluation.helpers import SCENES, command, write_json, write_jsonl
 from tests.support import ROOT, read_jsonl
@@ -137,6 +139,18 @@ def test_the_papers_sampling_does_not_depend_on_where_a_run_resumes(exact_locato
 
     answers(tmp_path, 2)
     assert answers(tmp_path, 4) == answers(None, 4)
+
+
+def test_parameters_in_memory_are_told_apart(exact_locator, tmp_path):
+    def resume(params):
+        locator = Locator(exact_locator.config, params, exact_locator.tokenizer)
+        return evaluate(locator, read_dataset("demo"), tmp_path, limit=1, batch_size=1)
+
+    params = jax.tree.map(lambda leaf: leaf, exact_locator.params)
+    assert resume(exact_locator.params).outcomes == resume(params).outcomes
+    params["projector"]["norm"]["bias"] += 1
+    with pytest.raises(OutputError, match="another model"):
+        resume(params)
 
 
 def scenes():

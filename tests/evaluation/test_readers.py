@@ -136,6 +136,16 @@ def test_refusals_name_the_cause(content, cause, tmp_path):
         read_dataset(tmp_path / "set")
 
 
+def test_an_area_that_stands_for_unknown_is_the_boxs(tmp_path):
+    content = coco([(1, 1, [0, 0, 99, 99]), (2, 1, [0, 0, 99, 99])])
+    for annotation, area in zip(content["annotations"], (0, -1), strict=True):
+        annotation["area"] = area
+    flags = "--annotations", write_json(tmp_path / "set.json", content)
+    own = write_json(tmp_path / "own.json", content["annotations"][:1])
+    figures = command(tmp_path / "run", *flags, "--predictions", own)["coco"]
+    assert (figures["ARl"], figures["ARs"]) == (0.5, -1)
+
+
 def test_boxes_in_fractions_are_remarked_on(tmp_path):
     dataset = read_dataset(write_json(tmp_path / "set.json", coco([(2, 1, [0.1, 0.1, 0.5, 0.5])])))
     assert dataset.notes == ("Boxes are read as pixels, but these look like fractions (image 2)",)

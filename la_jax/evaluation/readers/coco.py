@@ -61,11 +61,11 @@ def _join(document: Record, problems: Findings) -> list[_Image]:
 
 
 def _target(record: Record) -> Target:
-    area, number = record.get("area"), record.get("id")
+    area, number = fields.number(record.get("area") or 0, "area"), record.get("id")
     return Target(
         fields.xywh(record.get("bbox"), "bbox"),
         crowd=fields.flag(record.get("iscrowd"), "iscrowd"),
-        area=None if area in (None, "") else fields.number(area, "area"),
+        area=area if area > 0 else None,  # 0 and -1 stand for "unknown", not for a small object
         id=None if number is None else fields.key(number),
     )
 

@@ -30,9 +30,10 @@ def read_records(path: Path) -> Records:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
+            near = text[max(start, error.pos - 15) : error.pos + 15]
             raise DatasetError(
-                f"{path} is not JSON at line {error.lineno}, column {error.colno} ({error.msg}): "
-                "mend it there, or export it again."
+                f"{path} is not JSON at line {error.lineno}, column {error.colno} ({error.msg}, "
+                f"near {near!r}): mend it there, or export it again."
             ) from error
         except (RecursionError, ValueError) as error:
             raise DatasetError(
