@@ -10,6 +10,7 @@ import pytest
 from la_jax.checkpoints import open_checkpoint
 from la_jax.checkpoints.names import tensor_table
 from la_jax.errors import CheckpointError
+from tests.caps import capped, scrambled
 from tests.checkpoints.helpers import FUSED, LLAMA, SHARD, SINGLE, SPLIT, copy_model
 
 NUMBERS = [0, 1, 3, 8, 9, 255, 2**16, 2**31 - 1, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
@@ -20,6 +21,7 @@ JSON_VALUES = [
 ]
 
 
+@capped()
 def is_refused(*files):
     try:
         checkpoint = open_checkpoint(*files)
@@ -90,6 +92,18 @@ def test_json_values(tmp_path, name, rounds):
         (folder / name).write_bytes(struct.pack("<Q", len(text)) + text + data if data else text)
         refused += is_refused(folder)
     assert refused > rounds // 4
+
+
+@pytest.mark.parametrize("name", ["config.json", "vocab.json", "merges.txt", SHARD, "a.gguf"])
+def test_raw_bytes(tmp_path, name):
+    folder, rng = copy_model(tmp_path), random.Random(0)
+    path, refused = folder / name, 0
+    content = (SINGLE if name == "a.gguf" else path).read_bytes()
+    header = 8 + int.from_bytes(content[:8], "little") if name == SHARD else 60_000
+    for _ in range(40):
+        path.write_bytes(scrambled(content[:header], rng) + content[header:])
+        refused += is_refused(path if name == "a.gguf" else folder)
+    assert refused > 5
 
 
 @pytest.mark.parametrize("kind", [0, 8, 9, 12])

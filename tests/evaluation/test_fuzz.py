@@ -2,17 +2,19 @@
 
 import copy
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from la_jax.errors import DatasetError
-from la_jax.evaluation import Evaluation, read_dataset, score
+from la_jax.errors import DatasetError, OutputError
+from la_jax.evaluation import Evaluation, compare, evaluate, read_dataset, score
 from la_jax.evaluation.outcomes import Outcome, Prediction
 from la_jax.evaluation.paper_parser import parse_like_paper
 from la_jax.evaluation.questions import Settings, questions
-from tests.evaluation.helpers import coco, write_json
+from tests.caps import capped, scrambled
+from tests.evaluation.helpers import Scripted, coco, write_json
 
 BOX = [1, 2, 30, 40]
 COCO = coco([(1, 1, BOX)], ["cat"], pictures=1)
@@ -104,6 +106,7 @@ def finish(evaluation, folder):
 
 @settings(max_examples=200)
 @given(damaged(SETS))
+@capped()
 def test_annotations(folder, content):
     try:
         dataset = read_dataset(write_json(folder / "set.json", content))
@@ -118,6 +121,7 @@ def test_annotations(folder, content):
 
 @settings(max_examples=120)
 @given(damaged(PREDICTIONS), st.sampled_from([COCO, [LINE]]))
+@capped()
 def test_predictions(folder, content, truth):
     dataset = read_dataset(write_json(folder / "set.json", truth))
     try:
@@ -128,11 +132,47 @@ def test_predictions(folder, content, truth):
     finish(evaluation, folder)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_raw_bytes_of_annotations(folder, encoding):
+    rng, path, refused = random.Random(0), folder / "set.json", 0
+    for _ in range(300):
+        path.write_bytes(scrambled(json.dumps(rng.choice(SETS)).encode(encoding), rng))
+        try:
+            with capped():
+                assert read_dataset(path).samples
+        except DatasetError as error:
+            assert len(str(error).splitlines()) == 1
+            refused += 1
+    assert 100 < refused < 300
+
+
+@pytest.mark.parametrize("name", ["run.json", "predictions.jsonl"])
+def test_raw_bytes_of_a_run_that_is_resumed_and_compared(tmp_path, name):
+    model, dataset = Scripted(lambda _: "<box><1><2></box>"), read_dataset("demo")
+    first = evaluate(model, dataset, tmp_path, limit=2)
+    rng, content = random.Random(0), (tmp_path / name).read_bytes()
+    for _ in range(25):
+        (tmp_path / name).write_bytes(scrambled(content, rng))
+        try:
+            with capped():
+                assert len(evaluate(model, dataset, tmp_path, limit=2).outcomes) == 2
+                assert compare(first, tmp_path, resamples=1).pictures == 2
+        except (DatasetError, OutputError) as error:
+            assert len(str(error).splitlines()) == 1
+
+
 PIECES = ["<ref>a</ref><box>", "</box>", "</box><box>", "<7><999>", "<1e9>", f"<{'9' * 400}>", "\n"]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=30))
+@capped()
 def test_answers(pieces):
     for places in parse_like_paper("".join(pieces), 50, 50).values():
         for place in places:
             assert 0 <= place[0] <= place[-2] <= 49 and 0 <= place[1] <= place[-1] <= 49
+
+
+@pytest.mark.parametrize("piece", ["<ref>a</ref><box>", "<box> <1> ", "<box></box>", "<ref>a"])
+def test_a_whole_budget_of_markup_that_never_closes(piece):
+    with capped():
+        assert parse_like_paper(f"<ref>a</ref>{piece * 2048}", 50, 50) == {}

@@ -1,5 +1,6 @@
 import io
 import json
+import random
 import struct
 import sys
 import zlib
@@ -11,6 +12,7 @@ from PIL import Image, ImageOps
 from la_jax import demo, pictures
 from la_jax.errors import PictureError
 from la_jax.pictures import find_pictures, read_picture
+from tests.caps import capped, scrambled
 from tests.support import DATA
 
 PICTURES = DATA / "pictures"
@@ -135,14 +137,13 @@ def test_postscript_is_never_run(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("path", COLOURED, ids=lambda path: path.name)
 def test_a_corrupted_file_is_read_or_refused(tmp_path, path):
-    rng = np.random.default_rng(0)
-    original = np.frombuffer(path.read_bytes(), np.uint8)
-    for _ in range(8):
-        data = original[: rng.integers(len(original) // 2, len(original) * 2)].copy()
-        data[rng.integers(0, len(data), 3)] = rng.integers(0, 256, 3)
-        (tmp_path / "a").write_bytes(data.tobytes())
+    rng, content = random.Random(0), path.read_bytes()
+    for _ in range(12):
+        header = rng.choice([300, len(content)])
+        (tmp_path / "a").write_bytes(scrambled(content[:header], rng) + content[header:])
         try:
-            assert read_picture(tmp_path / "a").mode == "RGB"
+            with capped():
+                assert read_picture(tmp_path / "a").mode == "RGB"
         except PictureError as error:
             assert "\n" not in str(error)
 

@@ -12,6 +12,7 @@ from PIL import Image
 from la_jax import prompts
 from la_jax.errors import LaJaxError
 from la_jax.result import merge_results, parse_answer
+from tests.caps import capped
 from tests.support import DATA, read_jsonl
 
 BOX = "<box><100><200><500><1000></box>"
@@ -160,12 +161,14 @@ PIECES = st.one_of(
 
 @settings(max_examples=150)
 @given(pieces=st.lists(PIECES, max_size=12))
+@capped()
 def test_any_jumble_of_markup_gives_just_its_whole_boxes(parse, tokenizer, pieces):
     check_against_the_text(parse("".join(pieces), size=(64, 48)), tokenizer)
 
 
 @settings(max_examples=100)
 @given(data=st.data())
+@capped()
 def test_any_tokens_and_probabilities_give_strict_json_and_a_picture(parse, tokenizer, data):
     noise = st.lists(st.integers(-5, 2000), max_size=6)
     ids = [
