@@ -36,7 +36,7 @@ def warn_if_slow(config: Config, grid: tuple[int, int], device: jax.Device) -> N
     patches = grid[0] * grid[1]
     tokens = patches // config.vision.merge_size**2
     operations = vision_operations(config, patches) + prefill_operations(config, tokens)
-    seconds = operations / (_cores() * _CORE_SPEED.get(config.vision.backend, _PLAIN_CORE_SPEED))
+    seconds = operations / (cores() * _CORE_SPEED.get(config.vision.backend, _PLAIN_CORE_SPEED))
     if seconds > _LONG_SECONDS:
         _warn_once(patches, round(seconds / 60))
 
@@ -52,7 +52,7 @@ def _warn_once(patches: int, minutes: int) -> None:
     )
 
 
-def _cores() -> int:
+def cores() -> int:
     if (limit := os.environ.get("NPROC", "")).isdecimal() and int(limit):
         return int(limit)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

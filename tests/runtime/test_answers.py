@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import la_jax
+from benchmarks.golden import GUARDED, RUNS, options, question, share_kept
 from la_jax import Locator
-from tests.runtime.golden import GUARDED, RUNS, options, question, share_kept
 from tests.support import small_gguf
 
 LLAMA = "small-llama-Q4_K_M.gguf"

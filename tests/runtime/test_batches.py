@@ -11,11 +11,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.golden import GUARDED, by_options, options, question
 from la_jax import Locator, prompts
 from la_jax.errors import OptionError, PictureError, PromptError
 from la_jax.pictures import read_picture
 from la_jax.runtime import programs
-from tests.runtime.golden import GUARDED, by_options, options, question
 from tests.support import ROOT, SCENES
 
 HYBRID = max(by_options(run for run in GUARDED if run["mode"] == "hybrid"), key=lambda g: len(g[1]))

@@ -1,0 +1,97 @@
+"""What scenes, batches and `verified` gain, and how near `tuned` batches come to single runs.
+
+python -m benchmarks.many_queries [--model M --picture P]
+"""
+
+import argparse
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import median
+
+import jax
+
+from benchmarks import golden, seeded
+from benchmarks.limits import least_seconds
+from benchmarks.tables import print_table
+from la_jax import LaJaxError, Locator, Result, Scene, prompts
+from la_jax.checkpoints.opening import DEMO
+from la_jax.formats import Format
+from la_jax.pictures import Picture
+
+QUERY = prompts.detect(seeded.CLASSES)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--model", type=Path, help="default: seeded q8_0 weights of the real size")
+    parser.add_argument("--picture", type=Path)
+    parser.add_argument("--runs", type=int, default=3)
+    args = parser.parse_args()
+    logging.getLogger("la_jax").setLevel(logging.ERROR)  # answers are cut short on purpose
+    locator = (
+        Locator.load(args.model)
+        if args.model
+        else seeded.locator(seeded.checkpoint(Format.Q8_0), jax.devices()[0])
+    )
+    picture = args.picture or seeded.picture()
+    scene = locator.encode(picture)
+    runs = [time_once(locator, picture, scene) for _ in range(1 + args.runs)][1:]
+    print_table(
+        ["", "Median"], ([name, f"{median(run[name] for run in runs):.2f}"] for name in runs[0])
+    )
+    print_table(["Demo model", "Runs"], agreement())
+
+
+def time_once(locator: Locator, picture: Picture, scene: Scene) -> dict[str, float]:
+    def seconds(subject: Picture | Scene) -> float:
+        budget = seeded.BUDGETS["hybrid"]
+        return least_seconds(lambda: locator.ask(subject, QUERY, max_new_tokens=budget), tries=1)
+
+    def rate(count: int, mode: str) -> float:
+        answers = locator.ask_many([(scene, QUERY)] * count, count, mode=mode, max_new_tokens=31)
+        return tokens_per_second(answers)
+
+    return {
+        "first query, s": seconds(picture),
+        "second query on the scene, s": seconds(scene),
+        "`slow`, one query, tokens/s": rate(1, "slow"),
+        "`slow`, eight together, tokens/s": rate(8, "slow"),
+        "`verified`, one query, tokens/s": rate(1, "verified"),
+    }
+
+
+def tokens_per_second(answers: Iterable[Result | LaJaxError]) -> float:
+    results = [answer for answer in answers if isinstance(answer, Result)]
+    seconds = sum(result.timings["decode"] for result in results)
+    return sum(len(result.token_ids) for result in results) / seconds
+
+
+def agreement() -> list[tuple[str, str]]:
+    locator, same = Locator.load(DEMO), 0
+    for settings, runs in golden.by_options(golden.GUARDED):
+        alone, together = (
+            locator.ask_many(map(golden.question, runs), size, **settings) for size in (1, 8)
+        )
+        same += sum(
+            isinstance(one, Result)
+            and isinstance(other, Result)
+            and one.token_ids == other.token_ids
+            for one, other in zip(alone, together, strict=True)
+        )
+    slow = [run for run in golden.GUARDED if run["mode"] == "slow"]
+    verified = (
+        locator.ask(*golden.question(run), **golden.options(run) | {"mode": "verified"})
+        for run in slow
+    )
+    steps = sum(result.steps for result in verified), sum(run["steps"] for run in slow)
+    return [
+        ("`tuned`: equal tokens in batches of 8 and alone", f"{same} of {len(golden.GUARDED)}"),
+        ("steps of `verified` and of `slow`", "{} and {}".format(*steps)),
+    ]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""A checkpoint of the real model's size with seeded weights, and the job that it is timed on.
+
+It costs what the real model costs and detects nothing. Its vocabulary is the demo's, padded.
+"""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import jax
+import ml_dtypes
+import numpy as np
+from PIL import Image
+
+from la_jax import Locator
+from la_jax.checkpoints import Checkpoint, open_checkpoint
+from la_jax.checkpoints.names import EMBEDDING, Entry, tensor_table
+from la_jax.checkpoints.opening import DEMO
+from la_jax.config import Config, LanguageConfig, Mode, Precision, VisionConfig
+from la_jax.conversion.stream import encode
+from la_jax.devices import choose_backends
+from la_jax.formats import Format, Tensor
+from la_jax.loading import place
+from la_jax.tokenizer import Tokenizer
+
+CLASSES = ["cat", "remote"]
+
+# Budgets at which noise takes the standard job's number of steps: 7 blocks, or 31 tokens.
+BUDGETS: dict[Mode, int] = {"hybrid": 42, "slow": 31}
+
+_POOL = 2**20  # weights are drawn in runs of 256 from this many, because encoding is slow
+
+
+def real_config() -> Config:
+    return replace(
+        open_checkpoint(DEMO).config,
+        vision=VisionConfig(27, 1152, 4304, 16, 14, 2, (64, 64), 25_600),
+        language=LanguageConfig(36, 2048, 11008, 16, 2, 128, 152_681, 32_768, 1e6, 1e-6),
+    )
+
+
+def stored_format(entry: Entry, kind: Format) -> Format:
+    """As published: a GGUF has its language matmuls quantized and the rest in float32."""
+    quantized = entry.path.startswith("language/") and len(entry.shape) == 2
+    return kind if kind == Format.BF16 or (quantized and entry.path != EMBEDDING) else Format.F32
+
+
+def checkpoint(kind: Format, config: Config | None = None) -> Checkpoint:
+    config, demo = config or real_config(), open_checkpoint(DEMO).tokenizer
+    rng = np.random.default_rng(0)
+    tensors = {
+        entry.path: _tensor(entry, stored_format(entry, kind), rng)
+        for entry in tensor_table(config)
+    }
+    padding = (f"[{index}]" for index in range(len(demo.tokens), config.language.vocab_size))
+    tokenizer = Tokenizer([*demo.tokens, *padding], demo.merges, demo.added)
+    return Checkpoint(config, tensors, tokenizer, "seeded", ())
+
+
+def locator(source: Checkpoint, device: jax.Device, precision: Precision = "tuned") -> Locator:
+    config = choose_backends(source.config, device, precision, precision)
+    return Locator(config, place(source, config, device), source.tokenizer, device=device)
+
+
+def picture(width: int = 448, height: int = 448, seed: int = 0) -> Image.Image:
+    blotches = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), np.uint8)
+    return Image.fromarray(blotches).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def _tensor(entry: Entry, kind: Format, rng: np.random.Generator) -> Tensor:
+    count = math.prod(entry.shape)
+    if len(entry.shape) == 1:
+        values = rng.normal(entry.path.endswith("weight"), 0.05, count)
+        return Tensor(kind, entry.shape, encode(values.astype(np.float32), kind))
+    # Small residual branches keep 36 random layers well conditioned.
+    writes_residual = entry.path.split("/")[-2] in ("wo", "fc1", "o", "down")
+    runs = _runs(kind, 0.5 if entry.path == EMBEDDING else 0.002 if writes_residual else 0.02)
+    data = runs[rng.integers(0, len(runs), math.ceil(count / 256))].ravel()
+    return Tensor(kind, entry.shape, data[: kind.byte_count(count)])
+
+
+@cache
+def _runs(kind: Format, spread: float) -> np.ndarray:
+    values = np.random.default_rng(1).normal(0, spread, (_POOL // 256, 256))
+    return encode(values.astype(ml_dtypes.bfloat16).astype(np.float32), kind).reshape(
+        len(values), -1
+    )

@@ -1,0 +1,66 @@
+"""The full-size programs and their arguments as shapes, to lower or compile without weights."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import unflatten_dict
+
+from benchmarks.seeded import stored_format
+from la_jax.checkpoints.names import Entry, tensor_table
+from la_jax.config import Config, Options
+from la_jax.decoding.sampling import Sampling
+from la_jax.decoding.state import Method, begin
+from la_jax.formats import Format
+from la_jax.model.qwen2 import empty_cache
+from la_jax.ops.weights import Packed, Params
+from la_jax.runtime import buckets, programs
+
+Shape = jax.ShapeDtypeStruct
+TEMPLATE_TOKENS, QUERY_TOKENS = 19, 22  # of the standard job
+
+
+def param_shapes(config: Config, kind: Format | None, narrowed: bool = False) -> Params:
+    """Packed as a published file of this type or, with no type, widened to bfloat16."""
+
+    def leaf(entry: Entry) -> Any:
+        if len(entry.shape) != 2:
+            return Shape(entry.shape, jnp.float32)
+        if kind is None:
+            return Shape(entry.shape, jnp.bfloat16)
+        stored = stored_format(entry, kind)
+        stored = Format.BF16 if narrowed and stored == Format.F32 else stored
+        data: Any = Shape((stored.byte_count(math.prod(entry.shape)),), jnp.uint8)
+        return Packed(data, stored, (entry.shape[0], entry.shape[1]))
+
+    return unflatten_dict({entry.path: leaf(entry) for entry in tensor_table(config)}, sep="/")
+
+
+def stages(config: Config, params: Params, patches: int) -> dict[str, tuple[Any, tuple[Any, ...]]]:
+    """Each jitted stage of a question about so many patches, with its arguments."""
+    vision, number = config.vision, Shape((), jnp.int32)
+    rows = buckets.patch_rows(patches, vision.merge_size**2)
+    image_tokens, query_rows = rows // vision.merge_size**2, buckets.query_rows(QUERY_TOKENS)
+    slots = buckets.cache_slots(TEMPLATE_TOKENS + image_tokens + query_rows)
+
+    pixels = Shape((rows, 3 * vision.patch_size**2), jnp.float32)
+    vectors = Shape((image_tokens, config.language.width), jnp.float32)
+    prefix, tokens = Shape((TEMPLATE_TOKENS + image_tokens,), jnp.int32), Shape((slots,), jnp.int32)
+    cache = jax.eval_shape(lambda: empty_cache(config.language, slots))
+    state = jax.eval_shape(
+        lambda *both: begin("hybrid", *both, 1, 1, jax.random.key(0)), cache, tokens
+    )
+    method, sampling = Method(config, "hybrid", guard=True), Sampling.of(Options())
+    return {
+        "vision": (programs.see, (config, params, pixels, Shape((2,), jnp.int32))),
+        "picture": (programs.read_picture, (config, params, prefix, vectors)),
+        "query": (programs.read_query, (config, query_rows, params, cache, tokens, number)),
+        "decode": (programs.decode, (method, None, params, sampling, state, number)),
+    }
+
+
+def working_bytes(program: Any, arguments: tuple[Any, ...]) -> int:
+    """The temporaries and the results of a program compiled for the default device."""
+    memory = program.lower(*arguments).compile().memory_analysis()
+    return int(memory.temp_size_in_bytes + memory.output_size_in_bytes)

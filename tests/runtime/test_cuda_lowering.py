@@ -1,0 +1,79 @@
+"""The full-size programs lower for CUDA with nothing in them that needs the CPU."""
+
+import re
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import seeded, shapes
+from la_jax import devices
+from la_jax.checkpoints.names import tensor_table
+from la_jax.errors import OptionError
+from la_jax.formats import Format, Tensor
+from la_jax.loading import has_room_to_widen, narrowed
+
+CONFIG = seeded.real_config()
+PORTABLE_CALLS = {"mhlo.topk", "stablehlo.dynamic_top_k", "mhlo.erf", "cu_threefry2x32_ffi"}
+
+
+def cuda_text(program, arguments, **details):
+    return jax.export.export(program, platforms=["cuda"], **details)(*arguments).mlir_module()
+
+
+@pytest.mark.parametrize("kind", [Format.Q4_K, None], ids=["packed", "widened"])
+def test_bfloat16_programs(kind):
+    config = CONFIG.with_backend("bfloat16")
+    for stage in shapes.stages(
+        config, shapes.param_shapes(config, kind, narrowed=True), 1024
+    ).values():
+        text = cuda_text(*stage)
+        assert set(re.findall(r"custom_call @([\w.$]+)", text)) <= PORTABLE_CALLS
+        products = re.findall(r"dot_general.*", text)
+        assert products
+        assert all(re.search(r"xbf16>, tensor<\S*xbf16>\) -> tensor<\S*xf32>", p) for p in products)
+
+
+def test_exact_programs_switch_tf32_off():
+    for stage in shapes.stages(CONFIG, shapes.param_shapes(CONFIG, Format.Q8_0), 1024).values():
+        products = re.findall(r"dot_general.*", cuda_text(*stage))
+        assert products
+        assert all("[HIGHEST, HIGHEST]" in product for product in products)
+
+
+def test_a_6_gb_card_keeps_q4_k_packed_and_a_24_gb_card_widens_it():
+    table = tensor_table(CONFIG)
+    tensors = [(SimpleNamespace(shape=entry.shape), jax.numpy.bfloat16) for entry in table]
+    assert not has_room_to_widen(tensors, 6 * 2**30)
+    assert has_room_to_widen(tensors, 18 * 2**30)
+    packed = jax.tree.leaves(shapes.param_shapes(CONFIG, Format.Q4_K, narrowed=True))
+    assert sum(leaf.size * leaf.dtype.itemsize for leaf in packed) < 3.5e9
+
+
+@pytest.mark.parametrize(("value", "kind"), [(1.5, Format.BF16), (1.0001, Format.F32)])
+def test_float32_is_narrowed_only_without_loss(value, kind):
+    tensor = Tensor(Format.F32, (1, 2), np.array([-2, value], np.float32).view(np.uint8))
+    assert narrowed(tensor).format == kind
+    np.testing.assert_array_equal(narrowed(tensor).values(), tensor.values())
+
+
+@pytest.mark.parametrize(
+    ("capability", "cudnn_works", "backend"),
+    [("7.5", True, "reference"), ("8.9", False, "bfloat16"), ("12.0", True, "cudnn")],
+)
+def test_the_back_end_follows_the_card(monkeypatch, caplog, capability, cudnn_works, backend):
+    card = SimpleNamespace(platform="gpu", device_kind="card", compute_capability=capability)
+    monkeypatch.setattr(devices.cudnn, "works", lambda *_: cudnn_works)
+    config = devices.choose_backends(CONFIG, card, "tuned", "exact")
+    assert (config.language.backend, config.vision.backend) == (backend, "reference")
+    assert ("no bfloat16" in caplog.text) == (backend == "reference")
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [("gpu:9", "cuda extra|number"), ("cpu:99", "number"), ("npu", "auto, cpu, gpu")],
+)
+def test_a_missing_device_is_named(name, remedy):
+    with pytest.raises(OptionError, match=remedy):
+        devices.find_devices(name)
