@@ -1,6 +1,6 @@
 """Time the score-only command on synthetic sets of COCO val2017's size, and of multiples of it.
 
-python benchmarks/evaluation_scale.py --scales 1 10
+python -m benchmarks.evaluation_scale --scales 1 10
 """
 
 import argparse
