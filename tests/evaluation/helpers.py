@@ -79,7 +79,7 @@ class Scripted:
                 yield self._answer(image, prompt)
 
     def _answer(self, image, prompt):
-        answer = self.script(prompt.text)
+        answer = self.script(str(prompt))
         if isinstance(answer, Exception):
             return answer
         ids = answer_ids(_checkpoint().tokenizer, answer)
