@@ -103,7 +103,7 @@ def _find_base(folder: Path, record: Fields, heirs: tuple[Path, ...]) -> Checkpo
         # Hashing takes seconds, so files that were not touched are taken on trust.
         if _stamps(base) == record.get("stamps") or _digest(base) == record.get("digest"):
             return base
-        problems.append(f"has changed since then ({quoted(model)} holds other weights)")
+        problems.insert(0, f"has changed since then ({quoted(model)} holds other weights)")
     raise CheckpointError(
         f"The base model that {folder} was trained on {problems[0]}: put the original back, "
         f"or write its place as base.model in {folder / MARKER}."

@@ -1,10 +1,14 @@
 """Pictures that are kept out of training, and how well the model answers about them."""
 
+import contextlib
 import hashlib
+import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image
 
 from la_jax.errors import OptionError, PictureError
 from la_jax.evaluation import Dataset, Evaluation, evaluate
@@ -43,29 +47,44 @@ def validation_score(locator: "Locator", dataset: Dataset, recipe: Recipe) -> fl
     # A half-trained model may never stop, so its answers are cut at twice a right one's length.
     longest = max(6 * len(s.targets) + len("".join(s.labels)) for s in dataset.samples)
     budget = 2 * longest + 256
-    if isinstance(dataset, Conversations):
-        return Evaluation(dataset, _outcomes(locator, dataset, budget)).score
     ask_all = dataset.layout == "coco" and 0 < len(dataset.classes) <= _FEW_CLASSES
-    return evaluate(
-        locator,
-        dataset,
-        classes="all" if ask_all else "present",
-        classes_per_query=recipe.classes_per_query,
-        max_new_tokens=budget,
-    ).score
+    with _no_advice_on_cut_answers():
+        if isinstance(dataset, Conversations):
+            return Evaluation(dataset, _outcomes(locator, dataset, budget)).score
+        return evaluate(
+            locator,
+            dataset,
+            classes="all" if ask_all else "present",
+            classes_per_query=recipe.classes_per_query,
+            max_new_tokens=budget,
+        ).score
+
+
+@contextlib.contextmanager
+def _no_advice_on_cut_answers() -> Iterator[None]:
+    logger = logging.getLogger(Result.__module__)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
 
 
 def _outcomes(locator: "Locator", dataset: Conversations, budget: int) -> list[Outcome]:
-    files, outcomes = find_files(dataset), []
-    for sample in dataset.samples:
-        try:
-            image = load_picture(sample, files.get(sample.file_name)).image
-        except PictureError as error:
-            outcomes.append(Outcome(error=str(error)))
-            continue
-        question = image, dataset.exchanges[sample.id].prompt
-        (result,) = locator.ask_many([question], 1, max_new_tokens=budget)
-        outcomes.append(_outcome(result) if isinstance(result, Result) else Outcome())
+    """An exchange that cannot be answered counts as a miss."""
+    files, asked = find_files(dataset), []
+
+    def items() -> Iterator[tuple[Image.Image, str, int]]:
+        for position, sample in enumerate(dataset.samples):
+            with contextlib.suppress(PictureError):
+                image = load_picture(sample, files.get(sample.file_name)).image
+                asked.append(position)
+                yield image, dataset.exchanges[sample.id].prompt, position
+
+    outcomes = [Outcome()] * len(dataset)
+    for number, result in enumerate(locator.ask_many(items(), max_new_tokens=budget)):
+        if isinstance(result, Result):
+            outcomes[asked[number]] = _outcome(result)
     return outcomes
 
 

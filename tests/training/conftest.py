@@ -4,7 +4,9 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import jax
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from la_jax import demo, finetune
 from la_jax.checkpoints import open_checkpoint
@@ -12,8 +14,18 @@ from la_jax.conversion import convert
 from la_jax.training import draw_shapes
 
 
-@pytest.fixture(scope="session")
-def short(tmp_path_factory):
+@pytest.fixture(scope="module")
+def quick_compiling():
+    """These runs are a few steps long. The environment passes the setting to subprocesses."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+        jax.config.update("jax_disable_most_optimizations", True)
+        yield
+        jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory, quick_compiling):
     """`words` are its command without --output; six steps of three cross the epoch's end."""
     folder = tmp_path_factory.mktemp("short")
     whole = open_checkpoint(demo.MODEL)
@@ -24,6 +36,12 @@ def short(tmp_path_factory):
     )
     tensors = {p: t for p, t in whole.tensors.items() if not re.search(r"(layer|block)_[1-9]", p)}
     convert(replace(whole, config=config, tensors=tensors), folder / "base")
+    (shard,) = (folder / "base").glob("*.safetensors")
+    stored = load_file(shard)
+    del stored["language_model.lm_head.weight"]  # so that the head is the embedding
+    save_file(stored, folder / "base" / "model.safetensors")
+    for file in shard, folder / "base" / "model.safetensors.index.json":
+        file.unlink()
     annotations = draw_shapes(folder / "set", 10)
     words = ["--model", str(folder / "base"), "--annotations", str(annotations)]
     words += ["--rank", "2", "--vision-rank", "2", "--classes-per-query", "1", "--steps", "6"]

@@ -12,7 +12,7 @@ from la_jax.errors import DatasetError
 from la_jax.training import Recipe, read_training_set
 from la_jax.training.examples import can_teach, make_example
 from la_jax.training.validation import hold_out, validation_score
-from tests.evaluation.helpers import coco, write_json, write_jsonl
+from tests.evaluation.helpers import Scripted, coco, write_json, write_jsonl
 
 TOKENIZER = open_checkpoint(demo.MODEL).tokenizer
 DETECT = "Locate all the instances that matches the following description: "
@@ -171,17 +171,18 @@ def test_held_out_pictures_are_not_trained_on():
 
 
 @pytest.mark.parametrize(
-    "prompt, place, score",
+    "truth, answer, score",
     [
-        (f"{DETECT}blue triangle.", "<400><350><600><750>", 1),
-        (f"{DETECT}blue triangle.", "<0><0><200><200>", 0),
-        ("Point to: blue triangle.", "<510><540>", 1),
-        ("Point to: blue triangle.", "<600><550>", 0),
+        ("<400><350><600><750>", "<400><350><600><750>", 2 / 3),
+        ("<400><350><600><750>", "<0><0><200><200>", 0),
+        ("<510><540>", "<500><550>", 2 / 3),
+        ("<600><550>", "<500><550>", 0),
     ],
 )
-def test_conversations_are_validated_by_their_answers(
-    tmp_path, tuned_locator, prompt, place, score
-):
-    record = conversation("00.png", prompt, f"<ref>blue triangle</ref><box>{place}</box>")
-    dataset = read_training_set(write_jsonl(tmp_path / "set.jsonl", [record]), "demo")
-    assert validation_score(tuned_locator, dataset, Recipe()) == score
+def test_conversations_are_validated_by_their_answers(tmp_path, truth, answer, score):
+    """The first picture is missing, so at best half of the objects are found."""
+    written = "<ref>cat</ref><box>{}</box>".format
+    records = [conversation(name, "Where?", written(truth)) for name in ("none.png", "03.png")]
+    dataset = read_training_set(write_jsonl(tmp_path / "set.jsonl", records), "demo")
+    model = Scripted({"Where?": written(answer)}.get)
+    assert validation_score(model, dataset, Recipe()) == pytest.approx(score)

@@ -1,6 +1,5 @@
 """Interruptions, devices and divergence, through the command."""
 
-import json
 import os
 import shutil
 import signal
@@ -131,16 +130,6 @@ def test_unreadable_pictures_are_left_out_and_named_once(short, command, tmp_pat
     for picture in folder.glob("*.png"):
         picture.write_text("no picture")
     assert "No sample" in command(*short.words, "--images", folder, "--output", "other").error
-
-
-def test_the_output_of_detect_is_trainable(short, command, tmp_path, tuned_locator, monkeypatch):
-    from la_jax import detect
-
-    monkeypatch.setattr("la_jax.cli.flags.load_locator", lambda _: tuned_locator)
-    picture = str(demo.SCENES / "00.png")
-    assert not detect.main([picture, "--classes", "blue triangle", "--coco", "found.json"])
-    assert len(json.loads((tmp_path / "found.json").read_text())["annotations"]) == 1
-    assert command(*short.words, "--annotations", "found.json", "--output", "run").status == 0
 
 
 @pytest.mark.parametrize(

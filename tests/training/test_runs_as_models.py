@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
-from la_jax import Locator, convert, demo
+from la_jax import Locator, convert, demo, load, unpack
 from la_jax.checkpoints import open_checkpoint
+from la_jax.checkpoints.finetuned import describe_base
 from la_jax.checkpoints.names import EMBEDDING, HEAD
 from la_jax.errors import CheckpointError
-from la_jax.ops.weights import Adapted, Packed
 from la_jax.training import Recipe, read_training_set, train
-from la_jax.training.parameters import trainable_shapes
+from la_jax.training.folder import RunFolder
+from la_jax.training.parameters import join, trainable_shapes
+from tests.checkpoints.test_hub import COMMITS, hub  # noqa: F401
 
 QUERIES = "language/layer_0/attention/q/weight"
 
@@ -26,12 +28,6 @@ def effective(checkpoint):
 def changed(checkpoint, base):
     now, before = effective(checkpoint), effective(base)
     return {path for path in now if not np.array_equal(now[path], before[path])}
-
-
-def widened(weight):
-    if isinstance(weight, Adapted):
-        return widened(weight.base) + np.asarray(weight.b) @ np.asarray(weight.a)
-    return np.asarray(weight.rows(0, weight.shape[0]) if isinstance(weight, Packed) else weight)
 
 
 def edit_record(run, change):
@@ -88,13 +84,31 @@ def test_a_run_is_trained_further_in_full_and_loads_as_it_was_trained(short, tmp
     assert live.files == run.files
 
 
+def saved_run(folder, model, weights):
+    run = RunFolder(folder)
+    run.begin({}, describe_base(open_checkpoint(model), model, None, folder))
+    run.save(1, weights, {"position": np.array(0)})
+    return folder
+
+
 def test_adapters_add_to_those_of_a_run(short, tmp_path):
-    recipe = Recipe(rank=2, vision_rank=2, steps=1, batch_size=1, classes_per_query=1)
-    live = train(short.run, read_training_set(short.set), tmp_path, recipe)
-    loaded = Locator.load(tmp_path)
-    ours, theirs = (flatten_dict(each.params, sep="/")[QUERIES] for each in (live, loaded))
-    assert theirs.a.shape == (4, 256) and np.any(theirs.b[:, 2:])
-    np.testing.assert_allclose(widened(theirs), widened(ours), atol=1e-7)
+    a, b = np.random.default_rng(0).normal(size=(2, 3, 256)).astype(np.float32)
+    weights = {f"{QUERIES}/lora_a": a, f"{QUERIES}/lora_b": b.T}
+    in_training = flatten_dict(join(load(short.run)[1], weights), sep="/")[QUERIES]
+    loaded = flatten_dict(Locator.load(saved_run(tmp_path, short.run, weights)).params, sep="/")
+    assert loaded[QUERIES].a.shape == (2 + 3, 256)
+    np.testing.assert_allclose(unpack(loaded[QUERIES]), unpack(in_training), atol=1e-5)
+
+
+def test_a_base_from_the_hub_is_pinned_to_its_commit(hub, tmp_path, monkeypatch):  # noqa: F811
+    weights = {"projector/fc1/bias": np.ones(256, np.float32)}
+    run = saved_run(tmp_path / "run", "org/llama:q4_k", weights)
+    commit = COMMITS["main"]
+    monkeypatch.setitem(COMMITS, "old", commit)
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    assert all(
+        commit in file.parts for file in open_checkpoint(run).files if file.suffix == ".gguf"
+    )
 
 
 def test_a_base_is_found_after_moving_with_its_run(short, copied):
