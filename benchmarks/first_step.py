@@ -46,9 +46,9 @@ def _stages(config: Config, params: Params, inputs: Inputs) -> dict[str, Array]:
 
 
 def _ends(model: LocateAnything, inputs: Inputs) -> dict[str, Array]:
-    patches, grid = to_patches(inputs.pixels, model.config.vision)
-    features = model.vision(patches, jnp.array(grid))
-    projected = model.projector(features, jnp.array(grid))
+    patches, grid = to_patches(jnp.asarray(inputs.pixels), model.config.vision)
+    features = model.vision(patches, grid)
+    projected = model.projector(features, grid)
 
     prompt, length = jnp.asarray(inputs.token_ids), jnp.int32(len(inputs.token_ids))
     slots = jnp.arange(len(prompt))

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from la_jax import Locator
-from la_jax.checkpoints.opening import DEMO
+from la_jax import Locator, demo
 
 Run = dict[str, Any]
 
@@ -22,7 +21,7 @@ def options(run: Run) -> dict[str, Any]:
 
 
 def question(run: Run) -> tuple[Path, str]:
-    return DEMO.parent / run["image"], run["prompt"]
+    return demo.SCENES.parent / run["image"], run["prompt"]
 
 
 def by_options(runs: Iterable[Run]) -> list[tuple[dict[str, Any], list[Run]]]:

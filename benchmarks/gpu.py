@@ -20,9 +20,8 @@ from benchmarks.first_step import first_step, relative_error
 from benchmarks.limits import least_seconds, step_bytes
 from benchmarks.many_queries import QUERY, tokens_per_second
 from benchmarks.tables import print_table
-from la_jax import LaJaxError, Locator
+from la_jax import LaJaxError, Locator, demo
 from la_jax.checkpoints import Checkpoint
-from la_jax.checkpoints.opening import DEMO
 from la_jax.devices import find_devices
 from la_jax.formats import Format
 
@@ -41,9 +40,8 @@ def main() -> int:
         parser.exit(1, f"error: {error}\n")
     config = seeded.real_config()
     if args.layers:
-        vision, language = (
-            replace(part, layers=args.layers) for part in (config.vision, config.language)
-        )
+        vision = replace(config.vision, layers=args.layers)
+        language = replace(config.language, layers=args.layers)
         config = replace(config, vision=vision, language=language)
     checkpoint = seeded.checkpoint(Format.Q4_K, config)
 
@@ -55,9 +53,11 @@ def main() -> int:
 
 
 def parity(checkpoint: Checkpoint, device: jax.Device) -> Iterator[tuple[str, str, bool]]:
-    exact = golden.share_kept(Locator.load(DEMO, precision="exact", device=device), golden.GUARDED)
+    exact = golden.share_kept(
+        Locator.load(demo.MODEL, precision="exact", device=device), golden.GUARDED
+    )
     yield "golden answers kept by `exact`", f"{exact:.1%}", exact == 1
-    tuned = golden.share_kept(Locator.load(DEMO, device=device), golden.GUARDED)
+    tuned = golden.share_kept(Locator.load(demo.MODEL, device=device), golden.GUARDED)
     yield "golden answers kept by `tuned`", f"{tuned:.1%}", tuned >= 0.97
 
     inputs = la_jax.prepare(checkpoint.config, checkpoint.tokenizer, seeded.picture(), QUERY)

@@ -14,8 +14,7 @@ import jax
 from benchmarks import golden, seeded
 from benchmarks.limits import least_seconds
 from benchmarks.tables import print_table
-from la_jax import LaJaxError, Locator, Result, Scene, prompts
-from la_jax.checkpoints.opening import DEMO
+from la_jax import LaJaxError, Locator, Result, Scene, demo, prompts
 from la_jax.formats import Format
 from la_jax.pictures import Picture
 
@@ -70,7 +69,7 @@ def tokens_per_second(answers: Iterable[Result | LaJaxError]) -> float:
 
 
 def agreement() -> list[tuple[str, str]]:
-    locator, same = Locator.load(DEMO), 0
+    locator, same = Locator.load(demo.MODEL), 0
     for settings, runs in golden.by_options(golden.GUARDED):
         alone, together = (
             locator.ask_many(map(golden.question, runs), size, **settings) for size in (1, 8)

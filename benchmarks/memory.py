@@ -20,8 +20,7 @@ import numpy as np
 from benchmarks import seeded, shapes
 from benchmarks.process import measure
 from benchmarks.tables import print_table
-from la_jax import Locator, prompts
-from la_jax.checkpoints.opening import DEMO
+from la_jax import Locator, demo, prompts
 from la_jax.config import Backend
 from la_jax.formats import Format
 from la_jax.ops import native
@@ -59,8 +58,8 @@ def main() -> None:
 
 def many_pictures() -> None:
     query = prompts.detect(["red square", "green circle", "blue triangle"])
-    paths = itertools.cycle(find_pictures([DEMO.parent / "scenes"]))
-    answers = Locator.load(DEMO).ask_many((path, query) for path in paths)
+    paths = itertools.cycle(find_pictures([demo.SCENES]))
+    answers = Locator.load(demo.MODEL).ask_many((path, query) for path in paths)
     rows = []
     for done, _ in enumerate(itertools.islice(answers, 2000), 1):
         if done % 400 == 0:
@@ -71,7 +70,7 @@ def many_pictures() -> None:
 
 
 def many_sizes() -> None:
-    locator = Locator.load(DEMO, max_patches=25_600)
+    locator = Locator.load(demo.MODEL, max_patches=25_600)
     waste = []
     for width, height in np.random.default_rng(0).integers(300, 701, (50, 2)).tolist():
         scene = locator.encode(seeded.picture(width, height))

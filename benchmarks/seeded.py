@@ -12,10 +12,9 @@ import ml_dtypes
 import numpy as np
 from PIL import Image
 
-from la_jax import Locator
+from la_jax import Locator, demo
 from la_jax.checkpoints import Checkpoint, open_checkpoint
 from la_jax.checkpoints.names import EMBEDDING, Entry, tensor_table
-from la_jax.checkpoints.opening import DEMO
 from la_jax.config import Config, LanguageConfig, Mode, Precision, VisionConfig
 from la_jax.conversion.stream import encode
 from la_jax.devices import choose_backends
@@ -33,7 +32,7 @@ _POOL = 2**20  # weights are drawn in runs of 256 from this many, because encodi
 
 def real_config() -> Config:
     return replace(
-        open_checkpoint(DEMO).config,
+        open_checkpoint(demo.MODEL).config,
         vision=VisionConfig(27, 1152, 4304, 16, 14, 2, (64, 64), 25_600),
         language=LanguageConfig(36, 2048, 11008, 16, 2, 128, 152_681, 32_768, 1e6, 1e-6),
     )
@@ -46,14 +45,14 @@ def stored_format(entry: Entry, kind: Format) -> Format:
 
 
 def checkpoint(kind: Format, config: Config | None = None) -> Checkpoint:
-    config, demo = config or real_config(), open_checkpoint(DEMO).tokenizer
+    config, small = config or real_config(), open_checkpoint(demo.MODEL).tokenizer
     rng = np.random.default_rng(0)
     tensors = {
         entry.path: _tensor(entry, stored_format(entry, kind), rng)
         for entry in tensor_table(config)
     }
-    padding = (f"[{index}]" for index in range(len(demo.tokens), config.language.vocab_size))
-    tokenizer = Tokenizer([*demo.tokens, *padding], demo.merges, demo.added)
+    padding = (f"[{index}]" for index in range(len(small.tokens), config.language.vocab_size))
+    tokenizer = Tokenizer([*small.tokens, *padding], small.merges, small.added)
     return Checkpoint(config, tensors, tokenizer, "seeded", ())
 
 

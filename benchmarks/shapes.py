@@ -49,7 +49,7 @@ def stages(config: Config, params: Params, patches: int) -> dict[str, tuple[Any,
     prefix, tokens = Shape((TEMPLATE_TOKENS + image_tokens,), jnp.int32), Shape((slots,), jnp.int32)
     cache = jax.eval_shape(lambda: empty_cache(config.language, slots))
     state = jax.eval_shape(
-        lambda *both: begin("hybrid", *both, 1, 1, jax.random.key(0)), cache, tokens
+        lambda kv, ids: begin("hybrid", kv, ids, 1, 1, jax.random.key(0)), cache, tokens
     )
     method, sampling = Method(config, "hybrid", guard=True), Sampling.of(Options())
     return {

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -54,7 +55,7 @@ class Tensor:
 
     def values(self) -> NDArray[np.float32]:
         if self.format in FLOAT_TYPES:
-            stored = self.data.view(FLOAT_TYPES[self.format])
+            stored: NDArray[Any] = self.data.view(FLOAT_TYPES[self.format])
             return stored.astype(np.float32, copy=False).reshape(self.shape)
         import gguf  # slow to import, so only here
 

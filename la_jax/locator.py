@@ -50,8 +50,10 @@ class Locator:
         params: Params,
         tokenizer: Tokenizer,
         *,
-        device: str | jax.Device = "auto",
+        device: str | jax.Device | None = None,  # by default, where the parameters are
     ) -> None:
+        home = getattr(jax.tree.leaves(params)[0], "device", None)
+        device = device or (home if isinstance(home, jax.Device) else "auto")
         self._engine = Engine(config, params, tokenizer, find_devices(device))
         self.files: tuple[Path, ...] = ()  # of the checkpoint, if it came from one
 

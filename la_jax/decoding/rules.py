@@ -12,10 +12,10 @@ Block = Int[Array, " 6"]
 
 
 class Commit(NamedTuple):
-    """The first `count` of `tokens` join the answer."""
+    """The first `length` of `tokens` join the answer."""
 
     tokens: Block
-    count: Int[Array, ""]
+    length: Int[Array, ""]
     ends: Bool[Array, ""]  # the answer is complete
     in_blocks: Bool[Array, ""]  # the next step is a block step
 

@@ -101,7 +101,7 @@ def append(method: Method, state: State, commit: Commit, p: Array, block_rows: A
         state.record,
         added,
     )
-    length, last_box, repeats = state.length + commit.count, state.last_box, jnp.array(False)
+    length, last_box, repeats = state.length + commit.length, state.last_box, jnp.array(False)
     if method.guard:
         length, last_box, repeats = _drop_repeat(state, record.token, length, method.config.tokens)
     stop = jnp.select(

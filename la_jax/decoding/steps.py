@@ -87,7 +87,7 @@ def verified_step(method: Method, params: Params, sampling: Sampling, state: Sta
     unit = rules.commit_block(block, ids, hybrid=False)
     all_right = right == state.drafted
     guess = jnp.where(all_right, unit.tokens, jnp.roll(draft, -right))
-    guessed = jnp.where(all_right, unit.count, state.drafted - right)
+    guessed = jnp.where(all_right, unit.length, state.drafted - right)
     pair = jnp.stack([guess[0], chosen[right]])
     fits = (pair[0] == pair[1]) | rules.is_coordinate(pair, ids).all()
     tokens = lax.dynamic_update_slice(new.record.token, guess[1:], (new.length,))

@@ -14,7 +14,7 @@ from la_jax.config import VisionConfig
 from la_jax.model.layers import LayerNorm, Linear, Turn, call_repeated
 from la_jax.ops.api import attention
 
-Grid = Int[Array, " 2"]  # rows and columns of patches
+Grid = Int[Array, " 2"] | tuple[int, int]  # rows and columns of patches
 
 
 class MoonViT(nn.Module):
@@ -79,7 +79,7 @@ def rotate_pairs(x: Float[Array, "rows heads size"], turn: Turn) -> Float[Array,
 
 def resized_table(
     table: Float[Array, "table_rows table_columns width"],
-    grid: Grid,
+    grid: Int[Array, " 2"],
     row: Int[Array, " rows"],
     column: Int[Array, " rows"],
 ) -> Float[Array, "rows width"]:

@@ -1,5 +1,7 @@
 """cuDNN's fused attention, in bfloat16."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -17,14 +19,14 @@ def attention(
     visible: Visible,
 ) -> Float[Array, "rows heads size"]:
     if len(visible) == 1:  # one prefix for all rows needs no mask, which keeps memory linear
-        limits = {
+        limits: dict[str, Any] = {
             "query_seq_lengths": jnp.array([len(queries)], jnp.int32),
             "key_value_seq_lengths": visible[:, 0],
         }
     else:
         limits = {"mask": as_mask(visible, len(keys))[None, None]}
     q, k, v = (part.astype(jnp.bfloat16)[None] for part in (queries, keys, values))
-    out = jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **limits)  # type: ignore[arg-type]
+    out = jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **limits)
     return out[0].astype(jnp.float32)
 
 

@@ -9,6 +9,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 
+from la_jax.errors import CheckpointError
 from la_jax.formats import Format, Tensor
 from la_jax.ops.dequantize import dequantize
 
@@ -30,6 +31,8 @@ class Packed:
     def of(cls, tensor: Tensor, device: jax.Device) -> "Packed":
         """On the CPU this shares the tensor's memory, so a mapped file is not read."""
         data, (outputs, inputs) = tensor.data, tensor.shape
+        if len(data) + _ALIGNMENT >= 2**31:  # offsets are int32 on the device
+            raise CheckpointError(f"A {tensor.shape} matrix takes over 2 GB: use a smaller type.")
         skip = data.ctypes.data % _ALIGNMENT if device.platform == "cpu" else 0
         if skip:  # reach back to the boundary, which lies in the same page of memory
             boundary = np.lib.stride_tricks.as_strided(data, (skip + 1,), (-1,))[skip:]
@@ -84,9 +87,9 @@ def _is_wrapped(leaf: Any) -> bool:
 @jax.jit(static_argnames="dtype")
 def _widen(weight: Weight, dtype: Any) -> Array:
     if isinstance(weight, Adapted):
-        weight = _widen(weight.base, jnp.float32) + _update(weight.b, weight.a)
-    elif isinstance(weight, Packed):
-        weight = weight.rows(0, weight.shape[0])
+        return (_widen(weight.base, jnp.float32) + _update(weight.b, weight.a)).astype(dtype)
+    if isinstance(weight, Packed):
+        return weight.rows(0, weight.shape[0]).astype(dtype)
     return weight.astype(dtype)
 
 

@@ -69,7 +69,7 @@ class Intake:
         for number, item in islice(self._items, self._ahead - len(self.waiting)):
             if not isinstance(item, tuple | list) or len(item) not in (2, 3):
                 raise OptionError(f"Item {number} is no pair: give each as (picture, prompt).")
-            picture, prompt, index = (*item, number)[:3]
+            picture, prompt, index = item if len(item) == 3 else (*item, number)
             check_count("An item's index", index, least=0)
             self.waiting.append(Question(number, self._subject(picture), prompt, index))
 

@@ -39,7 +39,7 @@ def read_picture(
 
 @jax.jit(static_argnums=(0, 1), donate_argnums=3)
 def read_query(
-    config: Config, rows: int, params: Params, cache: Cache, tokens: Array, first: ArrayLike
+    config: Config, rows: int, params: Params, cache: Cache, tokens: Array, first: Array | int
 ) -> Cache:
     """Add the keys and values of `rows` tokens, from slot `first` on."""
     language = LocateAnything(config).bind({"params": params}).language

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import warnings
+from pathlib import Path
 
 from la_jax.folders import cache_folder
 
@@ -20,12 +21,13 @@ def keep_compiled_programs() -> None:
     import jax
     from jax.experimental.compilation_cache import compilation_cache
 
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = cache_folder() / "programs"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        _drop_half_written(folder)
     except OSError:
         return
     # A damaged entry or a full disk only costs a compilation.
@@ -34,3 +36,11 @@ def keep_compiled_programs() -> None:
     jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     compilation_cache.reset_cache()  # an earlier compilation may have found it turned off
+
+
+def _drop_half_written(folder: Path) -> None:
+    """JAX stamps an entry once it is whole, and adds no more while one lacks its stamp."""
+    for entry in folder.glob("*-cache"):
+        stamp = entry.with_name(entry.name.removesuffix("cache") + "atime")
+        if not (stamp.exists() and stamp.stat().st_size):
+            entry.unlink(missing_ok=True)

@@ -52,8 +52,8 @@ def test_the_guard_does_not_read_a_farewell_as_a_box():
         jax.jit(decide, static_argnames=("hybrid", "guard"))(logits, hybrid=False, guard=on)
         for on in (False, True)
     )
-    assert (official.tokens[0], official.count) == (IDS.box_start, 6)
-    assert (guarded.tokens[0], guarded.count, guarded.ends) == (IDS.end, 1, True)
+    assert (official.tokens[0], official.length) == (IDS.box_start, 6)
+    assert (guarded.tokens[0], guarded.length, guarded.ends) == (IDS.end, 1, True)
 
 
 def test_filtered_out_tokens_are_in_no_top_four():
