@@ -1,0 +1,44 @@
+"""Every notebook runs as it is, and is committed with outputs that are fit to read."""
+
+import os
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+nbformat = pytest.importorskip("nbformat")
+nbclient = pytest.importorskip("nbclient")
+
+each_notebook = pytest.mark.parametrize(
+    "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem
+)
+
+
+def outputs(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def pictures(notebook):
+    return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
+
+
+@each_notebook
+def test_it_runs_and_draws_what_it_was_committed_with(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    notebook = nbformat.read(path, as_version=4)
+    committed = pictures(notebook)
+    nbclient.NotebookClient(notebook, startup_timeout=600).execute(cwd=tmp_path)
+    assert pictures(notebook) == committed > 0
+
+
+@each_notebook
+def test_its_outputs_are_small_and_name_no_machine(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    assert path.stat().st_size < 400_000
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+    for output in outputs(notebook):
+        text = output.get("text", "") + output.get("data", {}).get("text/plain", "")
+        assert output.output_type != "error"
+        assert not re.search(r"(?<![\w<.])/\w+/", text)
