@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from la_jax import prompts
     from la_jax.config import Config, Options
     from la_jax.decoding.generate import Generation, generate
     from la_jax.errors import LaJaxError
+    from la_jax.image import to_patches
     from la_jax.inputs import Inputs, prepare
     from la_jax.loading import load
     from la_jax.locator import Locator
@@ -37,6 +39,7 @@ _HOMES = {
     "generate": "decoding.generate",
     "load": "loading",
     "prepare": "inputs",
+    "to_patches": "image",
     "unpack": "ops.weights",
 }
 
@@ -56,11 +59,15 @@ __all__ = [
     "generate",
     "load",
     "prepare",
+    "prompts",
+    "to_patches",
     "unpack",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "prompts":
+        return import_module("la_jax.prompts")
     if name not in _HOMES:
         raise AttributeError(f"module 'la_jax' has no attribute {name!r}")
     return getattr(import_module(f"la_jax.{_HOMES[name]}"), name)

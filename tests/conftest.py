@@ -1,11 +1,12 @@
 import os
-import tempfile
 
 import pytest
 from hypothesis import settings
 
+from tests.support import ROOT
+
 # Tests neither read nor fill the user's compilation cache, but share one among themselves.
-os.environ.setdefault("LA_JAX_CACHE", f"{tempfile.gettempdir()}/la_jax-tests-{os.getuid()}")
+os.environ.setdefault("LA_JAX_CACHE", str(ROOT / ".la_jax_cache"))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,0 +1,112 @@
+"""What concerns the whole process: caches, missing kernels, Ctrl-C and long waits."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from benchmarks import seeded
+from la_jax.image import resized_size
+from la_jax.ops import compiler, native
+from la_jax.runtime import buckets, estimates, programs
+from la_jax.runtime.settings import _drop_half_written
+from tests.support import ROOT
+
+CPU = SimpleNamespace(platform="cpu")
+
+
+def test_detect_runs_without_kernels_or_a_writable_cache(tmp_path):
+    (tmp_path / "file").touch()
+    environment = os.environ | {
+        "LA_JAX_CACHE": str(tmp_path / "file" / "cache"),
+        "LA_JAX_KERNELS": "none",
+    }
+    flags = ["--model", "demo", "--classes", "red square", "--mode", "slow", "--threads", "1"]
+    command = [sys.executable, "-m", "la_jax.detect", *flags, "--device", "cpu"]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert [each["label"] for each in json.loads(done.stdout)["detections"]] == ["red square"]
+    _, notice, backend = done.stderr.splitlines()
+    assert "without the native kernels" in notice
+    assert backend == "Back end: float32 on cpu"
+
+
+def test_a_damaged_cache_entry_only_costs_a_compilation(tmp_path):
+    script = """
+import jax, numpy
+from la_jax.runtime.settings import keep_compiled_programs
+keep_compiled_programs()
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+print(jax.jit(lambda x: x + 1)(numpy.int32(1)))
+"""
+    environment = os.environ | {"LA_JAX_CACHE": str(tmp_path)}
+    for _ in "written", "damaged":
+        done = subprocess.run(
+            [sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True
+        )
+        assert (done.stdout, done.stderr) == (b"2\n", b"")
+        [entry] = tmp_path.glob("programs/*-cache")
+        entry.write_bytes(b"rubbish")
+
+
+def test_half_written_cache_entries_are_dropped(tmp_path):
+    for name, content in {
+        "a-cache": "1",
+        "a-atime": "1",
+        "b-cache": "1",
+        "c-cache": "1",
+        "c-atime": "",
+    }.items():
+        (tmp_path / name).write_text(content)
+    _drop_half_written(tmp_path)
+    assert [entry.name for entry in tmp_path.glob("*-cache")] == ["a-cache"]
+
+
+def test_a_missing_compiler_is_an_obstacle_and_no_failure(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.delenv("LA_JAX_KERNELS", raising=False)
+    monkeypatch.setattr(compiler, "library_name", lambda: "never-built.so")
+    assert "no-such-compiler was not found" in native.support.__wrapped__().obstacle
+
+
+def test_ctrl_c_ends_a_long_answer(random_locator, monkeypatch):
+    spells, decode = [], programs.decode
+
+    def interrupted(*arguments):
+        spells.append(arguments)
+        if len(spells) == 2:
+            threading.Thread(target=os.kill, args=(os.getpid(), signal.SIGINT)).start()
+        return decode(*arguments)
+
+    monkeypatch.setattr(programs, "decode", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            random_locator.ask("demo", "go on", mode="slow", max_new_tokens=30_000)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert len(spells) <= 3
+    assert len(random_locator.ask("demo", "go on", mode="slow", max_new_tokens=5).token_ids) == 5
+
+
+@pytest.mark.parametrize(("side", "warns"), [(32, False), (160, True)])
+def test_a_picture_that_takes_minutes_is_announced(caplog, monkeypatch, side, warns):
+    monkeypatch.setenv("NPROC", "4")
+    estimates.warn_if_slow(seeded.real_config().with_backend("native"), (side, side), CPU)
+    assert ("--max-patches" in caplog.text) == warns
+
+
+def test_buckets_are_few_and_near():
+    vision = seeded.real_config().vision
+    sizes = np.random.default_rng(0).integers(300, 701, (500, 2))
+    patches = [np.prod(resized_size(*size, vision)).item() // 14**2 for size in sizes]
+    rows = [buckets.patch_rows(count, 4) for count in patches]
+    waste = np.divide(rows, patches) - 1
+    assert len(set(rows)) <= 12
+    assert waste.min() >= 0
+    assert waste.mean() < 0.15
