@@ -32,7 +32,7 @@ def attention(
 
 def works(device: jax.Device, heads: int, kv_heads: int, size: int) -> bool:
     """Try it: what cuDNN accepts depends on its version, the card and the head size."""
-    rows = 2 * MIN_ROWS
+    rows = 2 * MIN_ROWS + 3  # prompts have any length
     with jax.default_device(device):
         q, k, v = jax.random.normal(jax.random.key(0), (3, rows, heads, size))
         k, v = k[:, :kv_heads], v[:, :kv_heads]

@@ -30,14 +30,14 @@ def test_bfloat16_programs(kind):
     ).values():
         text = cuda_text(*stage)
         assert set(re.findall(r"custom_call @([\w.$]+)", text)) <= PORTABLE_CALLS
-        products = re.findall(r"dot_general.*", text)
+        products = re.findall(r"stablehlo.dot_general .*", text)
         assert products
         assert all(re.search(r"xbf16>, tensor<\S*xbf16>\) -> tensor<\S*xf32>", p) for p in products)
 
 
 def test_exact_programs_switch_tf32_off():
     for stage in shapes.stages(CONFIG, shapes.param_shapes(CONFIG, Format.Q8_0), 1024).values():
-        products = re.findall(r"dot_general.*", cuda_text(*stage))
+        products = re.findall(r"stablehlo.dot_general .*", cuda_text(*stage))
         assert products
         assert all("[HIGHEST, HIGHEST]" in product for product in products)
 
