@@ -28,7 +28,7 @@ def measure(report: Report, pictures: Sequence[Image.Image]) -> None:
     worst = np.max([_compare(model, dinov2.pixels_of(p), stages, operations) for p in pictures])
     report.at_most("The error of `exact` in the vision model", worst, EXACT_BOUND)
     report.paragraph(
-        f"{dinov2.NAME}, {len(pictures)} photographs at {dinov2.SIDE}×{dinov2.SIDE}. "
+        f"{dinov2.NAME} at {dinov2.SIDE}×{dinov2.SIDE}. Photographs: {len(pictures)}. "
         f"Every layer of `exact` is within {worst:.1e} of transformers'."
     )
     _tabulate(report, "After", stages)
