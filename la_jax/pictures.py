@@ -36,8 +36,11 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# Pillow's decoders report a damaged file with any of these.
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)
+# Pillow's decoders report a damaged file with any of these. They also allocate what it claims.
+_DAMAGE = (
+    *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error),
+    *(LookupError, ArithmeticError, MemoryError),
+)
 
 
 def read_picture(picture: Picture) -> Image.Image:
@@ -193,5 +196,7 @@ def _too_large(name: str) -> PictureError:
 
 
 def _damaged(name: str, error: Exception) -> PictureError:
+    if isinstance(error, MemoryError):
+        return PictureError(f"{name} is damaged or does not fit in memory: save a smaller copy.")
     cause = " ".join(str(error).split())
     return PictureError(f"{name} is damaged ({cause}): copy or save it again.")
