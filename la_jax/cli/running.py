@@ -61,7 +61,7 @@ def progress(iterable: Iterable[Item], total: int | None, unit: str) -> Iterator
             bar.update()
             now = time.monotonic()
             if several and bar.disable and (done == total or now - told >= _LOG_PAUSE):
-                log.info("%s", tqdm.format_meter(done, total, now - began, ncols=0, unit=unit))
+                log.info("%s", tqdm.format_meter(done, total or 0, now - began, 0, unit=unit))
                 told = now
 
 

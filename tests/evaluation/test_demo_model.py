@@ -13,6 +13,8 @@ import jax
 import pytest
 
 from la_jax import Locator, demo, prompts
+from la_jax.checkpoints import open_checkpoint
+from la_jax.conversion import convert
 from la_jax.errors import OutputError
 from la_jax.evaluation import evaluate, read_dataset
 from tests.evaluation.helpers import SCENES, command, write_json, write_jsonl
@@ -109,9 +111,11 @@ def test_killed_twice_in_mid_line_and_resumed(start, resume, unbroken, tmp_path)
 
 
 def test_two_processes_as_slurm_starts_them(start, unbroken, tmp_path):
-    address = coordinator()
+    # From Orbax, whose own reader would wait for every process.
+    convert(open_checkpoint("demo"), tmp_path / "demo.orbax")
+    flags = coordinator(), f"--model={tmp_path / 'demo.orbax'}"
     processes = [
-        start(tmp_path, address, environ={"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": "2"})
+        start(tmp_path, *flags, environ={"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": "2"})
         for rank in "01"
     ]
     assert [process.wait(300) for process in processes] == [0, 0]
