@@ -10,6 +10,8 @@ from la_jax.config import TokenIds
 
 Block = Int[Array, " 6"]
 
+_RUN = 128  # tokens
+
 
 class Commit(NamedTuple):
     """The first `length` of `tokens` join the answer."""
@@ -28,8 +30,7 @@ def candidates(
     p: Float[Array, "6 vocabulary"], picks: Block, ids: TokenIds, *, hybrid: bool, guard: bool
 ) -> Block:
     """Read the block as an empty box, a box, a label, or else as its six picks."""
-    # Without the barrier, XLA merges the slices below into top_k and then sorts the vocabulary.
-    top_p, top = lax.optimization_barrier(lax.top_k(p, 5))
+    top_p, top = likeliest(p, 5)
     coordinate = (top_p > 0) & is_coordinate(top, ids)  # filtered-out tokens count for nothing
     word = (top_p > 0) & ~is_coordinate(top, ids)
 
@@ -83,6 +84,16 @@ def commit_token(token: Int[Array, ""], ids: TokenIds, *, hybrid: bool) -> Commi
     in_box = closes | is_coordinate(token, ids) | (token == ids.none)
     ends = ~in_box if hybrid else token == ids.end
     return Commit(jnp.full(6, token), jnp.int32(1), ends, in_blocks=closes & hybrid)
+
+
+def likeliest(p: Float[Array, "rows vocabulary"], k: int) -> tuple[Array, Array]:
+    """`lax.top_k`, which XLA may turn into a sort, so only over the k runs with the best tokens."""
+    runs = max(-(-p.shape[1] // _RUN), k)
+    padded = jnp.pad(p, [(0, 0), (0, runs * _RUN - p.shape[1])], constant_values=-1)
+    best_runs = lax.top_k(padded.reshape(len(p), runs, _RUN).max(axis=-1), k)[1].sort()
+    tokens = (_RUN * best_runs[..., None] + jnp.arange(_RUN)).reshape(len(p), -1)
+    top_p, places = lax.top_k(jnp.take_along_axis(padded, tokens, axis=1), k)
+    return top_p, jnp.take_along_axis(tokens, places, axis=1)
 
 
 def leading(flags: Bool[Array, " n"]) -> Int[Array, ""]:

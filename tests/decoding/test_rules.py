@@ -64,6 +64,14 @@ def test_filtered_out_tokens_are_in_no_top_four():
     assert block.tolist() == [IDS.box_start, *[IDS.null] * 5]
 
 
+@pytest.mark.parametrize("vocabulary", [7, 1392])
+def test_likeliest_is_top_k_ties_included(vocabulary):
+    p = np.random.default_rng(0).integers(0, vocabulary // 3, (50, vocabulary)).astype(np.float32)
+    np.testing.assert_array_equal(
+        jax.jit(rules.likeliest, static_argnums=1)(p, 5), jax.lax.top_k(p, 5)
+    )
+
+
 def test_the_sampling_filters():
     golden = np.load(DATA / "rules" / "sampling.npz")
     history, run = golden["history"], jax.jit(filtered)

@@ -101,7 +101,7 @@ def test_sampling_follows_the_index_and_not_the_row(exact_locator):
 
 
 def test_neighbours_share_an_encoding_unless_their_buffer_changed(exact_locator):
-    frame = np.array(read_picture(SCENES / "01.png"))
+    frame = np.array(read_picture("demo"))
 
     def video():
         yield from [(frame, prompts.detect(SHAPES))] * 2
