@@ -47,10 +47,9 @@ def measure(job: str, args: argparse.Namespace) -> str:
         "explain": lambda: locator.explain(image, prompt),
         "explain, and every box's map": every_map,
     }[job]
-    first, *later = (_seconds(work) for _ in range(1 + args.repeats))
-    return (
-        f"{job:30} first {first:5.2f} s, then {min(later):5.2f} s, peak {_peak_gigabytes():.2f} GB"
-    )
+    work()  # compiles
+    best = min(_seconds(work) for _ in range(args.repeats))
+    return f"{job:30} {best:5.2f} s, peak {_peak_gigabytes():.2f} GB"
 
 
 def _seconds(work: Callable[[], object]) -> float:

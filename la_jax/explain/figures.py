@@ -63,7 +63,7 @@ def overlays(
         axes.imshow(glow(panel.heat, picture.size), extent=extent)
         _mark(axes, [panel.place], 1.6)
         axes.set_title("", fontsize=10, color=INK).set(
-            **plain(panel.title, int(13 * max(width, 1.9)))
+            **plain(panel.title, int(11 * max(width, 1.9)))
         )
         axes.set_axis_off()
         if panel.shares is not None:
@@ -86,7 +86,8 @@ def head_grid(image: Image.Image, maps: np.ndarray, place: np.ndarray | None, ti
         max(round(100 * side), cells) for side, cells in zip(inches, (columns, rows), strict=True)
     )
     picture = backdrop(image, 400).resize((width, height)).convert("RGBA")
-    bar = 4
+    shares = maps.sum(axis=(2, 3))
+    bar = 0 if np.allclose(shares, 1, atol=1e-3) else 4  # the tower sees nothing but the picture
     step = np.array([width + 4, height + bar + 6])
     mosaic = Image.new("RGBA", (heads * step[0], layers * step[1]), "white")
     places = []
@@ -94,7 +95,7 @@ def head_grid(image: Image.Image, maps: np.ndarray, place: np.ndarray | None, ti
         x, y = corner = (step * (head, layer)).tolist()
         heat = glow(maps[layer, head], picture.size, smooth=False)
         mosaic.paste(Image.alpha_composite(picture, heat), (x, y))
-        for colour, share in (RULE, 1), (PART_COLOURS["picture"], maps[layer, head].sum()):
+        for colour, share in (RULE, 1), (PART_COLOURS["picture"], shares[layer, head]):
             mosaic.paste(
                 colour, (x, y + height + 1, x + round(width * share), y + height + 1 + bar)
             )
@@ -110,7 +111,8 @@ def head_grid(image: Image.Image, maps: np.ndarray, place: np.ndarray | None, ti
     axes.tick_params(length=0)
     axes.set_xticks(np.arange(heads) * step[0] + width / 2, map(str, range(heads)))
     axes.set_yticks(np.arange(layers) * step[1] + height / 2, map(str, range(layers)))
-    axes.set(xlabel="head (the bar is the picture's share of its attention)", ylabel="layer")
+    axes.set(xlabel="head" + " (the bar is the picture's share of its attention)" * bool(bar))
+    axes.set(ylabel="layer")
     axes.set_title("", fontsize=10, color=INK).set(**plain(title))
     return figure
 

@@ -65,7 +65,7 @@ def _why(replay: Replay, options: Options, tokens: range) -> str:
     )
     if doubtful:
         return f"{BOX_ROWS[row]} is in doubt between {listed}"
-    return f"no whole box, as the row for {BOX_ROWS[row]} offers {listed}"
+    return f"the pick for {BOX_ROWS[row]} does not fit a box; the likeliest were {listed}"
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -79,14 +79,14 @@ function render({ model, el }) {
 
   const oninput = () => choose({ layer: slider.value < 0 ? null : Number(slider.value) });
   const slider = make("input", "layer", { type: "range", min: -1, oninput, ariaLabel: "layer" });
-  const [title, layerName, rows, heads, shares, bins] =
-    ["title", "layer-name", "rows", "heads", "shares", "bins"].map((name) => make("div", name));
-  const hint = "Click a box or a token. Click elsewhere in the picture for the vision tower's view.";
+  const [title, layerName, rows, heads, shares, bins, hint] =
+    ["title", "layer-name", "rows", "heads", "shares", "bins", "hint"].map((name) => make("div", name));
   const root = make("div", "la-jax-explorer", { style: { "--mark": colours.mark, "--heat": colours.picture } },
     make("div", "panes", {}, stage,
       make("div", "controls", {}, title, rows, make("div", "layers", {}, layerName, slider), heads, shares, bins)),
     make("div", "answer", {}, ...groups),
-    make("div", "hint", {}, hint));
+    hint);
+  root.dataset.lmSuppressShortcuts = true;  // or JupyterLab takes the slider's arrow keys
 
   function options(parent, key, values) {
     if (parent.dataset.values !== String(values)) {  // rebuilding would drop the keyboard's focus
@@ -103,6 +103,9 @@ function render({ model, el }) {
     const tower = kind === "patch" ? towers.vision : towers.language;
     const lit = { item: () => items[index].tokens, token: () => [index], patch: () => [] }[kind]();
     root.dataset.kind = kind;
+    hint.textContent = kind === "patch"
+      ? "Click another patch, or a token to go back to the answer."
+      : "Click a box or a token. Click elsewhere in the picture for the vision tower's view.";
     root.ariaBusy = !same(wanted, model.get("view").choice);
     chips.forEach((chip, at) => (chip.ariaPressed = lit.includes(at)));
     marks.forEach((mark, at) => (mark.ariaPressed = items[at].tokens.includes(lit[0])));

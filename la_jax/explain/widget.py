@@ -47,11 +47,14 @@ class Explorer(anywidget.AnyWidget):
         kind, index, row, layer, head = (
             self.choice.get(key) for key in ("kind", "index", "row", "layer", "head")
         )
-        if kind == "patch":
-            view = self._patch_view(tuple(self.choice["index"]), layer, head)
-        else:
-            view = _gaze_view(self._gaze(kind, index, row), layer, head)
-        self.view = view | {"choice": self.choice}
+        view = self.view | {"title": "This view could not be made."}
+        try:
+            if kind == "patch":
+                view = self._patch_view(tuple(self.choice["index"]), layer, head)
+            else:
+                view = _gaze_view(self._gaze(kind, index, row), layer, head)
+        finally:  # even when interrupted: the browser sends nothing more until it has an answer
+            self.view = view | {"choice": self.choice}
 
     def _find_gaze(self, kind: str, index: int, row: str | None) -> Gaze:
         if kind == "token":

@@ -6,7 +6,7 @@ import pytest
 
 from la_jax import Locator, prompts
 from la_jax.errors import OptionError, PictureError, PromptError
-from la_jax.explain import replay
+from la_jax.explain import replay, without_heads
 from tests.support import SCENES, relative_error, small_gguf
 
 SAMPLED = {"temperature": 1.5, "top_p": 0.99, "repetition_penalty": 1.1, "seed": 3}
@@ -70,6 +70,26 @@ def test_a_fallback_says_where_and_why(explanation):
     assert [step.kind for step in later] == ["token", "token", "token", "block"]
     (doubted,) = explanation.step(number)["row 3"].distributions()
     assert doubted.argmax() == 800 and 0.5 < doubted.max() < 0.6
+
+
+def test_a_stray_sample_is_another_reason_to_fall_back(tuned_locator, query):
+    scene, options = tuned_locator.encode(SCENES / "27.png"), {"max_new_tokens": 64}
+    sampled = (
+        tuned_locator.explain(scene, query, temperature=2.5, seed=seed, **options)
+        for seed in range(200)
+    )
+    step = next(step for each in sampled for step in each.steps if "not fit a box" in step.fallback)
+    assert step.text.startswith("<box>") and not step.text.endswith("</box>")
+
+
+def test_the_steps_that_the_guard_cut_are_listed(tuned_locator, query):
+    stuttering = without_heads(tuned_locator, [(2, 0), (2, 2), (2, 5), (2, 7)])
+    each = (stuttering.explain(path, query) for path in sorted(SCENES.glob("1*.png")))
+    explanation = next(one for one in each if one.result.stop_reason == "repetition")
+    assert (explanation.steps[-1].kind, explanation.steps[-1].text) == ("dropped", "")
+    assert "".join(step.text for step in explanation.steps) == explanation.result.answer
+    with pytest.raises(OptionError, match="guard=False"):
+        explanation.step(-1)
 
 
 def test_shares_divide_the_whole_attention(explanation):

@@ -6,6 +6,8 @@ from copy import copy
 
 import pytest
 
+from la_jax.errors import OptionError
+
 pytest.importorskip("anywidget")
 
 from la_jax.explain import widget as explorer
@@ -116,6 +118,13 @@ def test_labels_and_tokens_stay_text(show, pointing):
 
 def test_an_answer_without_boxes_opens_on_its_last_token(show, empty):
     assert shows(show(empty), empty.token(-1).heatmap())
+
+
+def test_a_view_that_fails_is_still_answered(pointing):
+    widget = pointing.widget()
+    with pytest.raises(OptionError, match="layer is 99"):
+        widget.choice = widget.choice | {"layer": 99}
+    assert widget.view["choice"] == widget.choice
 
 
 def test_a_notebook_gets_the_widget_and_a_still_picture(pointing):
