@@ -14,6 +14,9 @@ from la_jax.decoding.state import STEP_SLOTS, Method, State
 from la_jax.decoding.steps import narrow_step, verified_step, wide_step
 from la_jax.ops.weights import Params
 
+Step = Callable[[State], State]
+Carry = tuple[State, Array]  # and the steps taken
+
 _STEPS = {"slow": narrow_step, "fast": wide_step, "hybrid": wide_step, "verified": verified_step}
 
 
@@ -25,24 +28,39 @@ def advance(
     In a batch, every field of `state` has a leading axis, and finished answers stay as they are.
     """
     running = state.running
-    step: Callable[[State], State] = partial(_STEPS[method.mode], method, params, sampling)
+    step: Step = partial(_STEPS[method.mode], method, params, sampling)
     if running.ndim:
         step = jax.vmap(partial(_unless_finished, step))
 
-    def goes_on(carry: tuple[State, Array]) -> Array:
+    def goes_on(carry: Carry) -> Array:
         state, taken = carry
         unchanged = running.any() & (state.running == running).all()
         return unchanged & has_room(state) & (taken < max_steps)
 
-    start = state, jnp.int32(0)
-    return lax.while_loop(goes_on, lambda carry: (step(carry[0]), carry[1] + 1), start)[0]
+    def lacks_one_token(carry: Carry) -> Array:
+        state = carry[0]
+        return goes_on(carry) & ~state.in_blocks & (state.cached == state.length - 1)
+
+    def turn(carry: Carry) -> Carry:
+        carry = _counted(step, carry)
+        if method.mode != "hybrid" or running.ndim:
+            return carry
+        # A lone answer can finish a doubtful box with steps of one row, which are cheaper.
+        narrow = partial(narrow_step, method, params, sampling)
+        return lax.while_loop(lacks_one_token, partial(_counted, narrow), carry)
+
+    return lax.while_loop(goes_on, turn, (state, jnp.int32(0)))[0]
 
 
 def has_room(state: State) -> Array:
     return (~state.running | (state.length + STEP_SLOTS <= state.slots)).all()
 
 
-def _unless_finished(step: Callable[[State], State], old: State) -> State:
+def _counted(step: Step, carry: Carry) -> Carry:
+    return step(carry[0]), carry[1] + 1
+
+
+def _unless_finished(step: Step, old: State) -> State:
     new = step(old)
     # A finished answer no longer needs its cache, and selecting one would copy it.
     keep = partial(jnp.where, old.running)
