@@ -1,17 +1,41 @@
-"""One short run on the demo model cut to a single layer, which compiles quickly."""
+"""One short run on a corner of the demo model, which compiles and runs quickly."""
 
-import re
 from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from la_jax import demo, finetune
 from la_jax.checkpoints import open_checkpoint
+from la_jax.checkpoints.names import tensor_table
 from la_jax.conversion import convert
+from la_jax.formats import Format, Tensor
 from la_jax.training import draw_shapes
+
+
+def write_tiny_model(folder):
+    """Its head is its embedding, as a file without a head says."""
+    whole = open_checkpoint(demo.MODEL)
+    sizes = {"layers": 1, "width": 32, "mlp_width": 32, "heads": 2}
+    config = replace(
+        whole.config,
+        vision=replace(whole.config.vision, **sizes),
+        language=replace(whole.config.language, **sizes, kv_heads=1, head_size=16),
+    )
+    tensors = {}
+    for entry in tensor_table(config):
+        corner = whole.tensors[entry.path].values()[tuple(map(slice, entry.shape))]
+        tensors[entry.path] = Tensor(Format.F32, entry.shape, corner.ravel().view(np.uint8))
+    convert(replace(whole, config=config, tensors=tensors), folder)
+    (shard,) = folder.glob("*.safetensors")
+    stored = load_file(shard)
+    del stored["language_model.lm_head.weight"]
+    save_file(stored, folder / "model.safetensors")
+    for file in shard, folder / "model.safetensors.index.json":
+        file.unlink()
 
 
 @pytest.fixture(scope="module")
@@ -28,20 +52,7 @@ def quick_compiling():
 def short(tmp_path_factory, quick_compiling):
     """`words` are its command without --output; six steps of three cross the epoch's end."""
     folder = tmp_path_factory.mktemp("short")
-    whole = open_checkpoint(demo.MODEL)
-    config = replace(
-        whole.config,
-        vision=replace(whole.config.vision, layers=1),
-        language=replace(whole.config.language, layers=1),
-    )
-    tensors = {p: t for p, t in whole.tensors.items() if not re.search(r"(layer|block)_[1-9]", p)}
-    convert(replace(whole, config=config, tensors=tensors), folder / "base")
-    (shard,) = (folder / "base").glob("*.safetensors")
-    stored = load_file(shard)
-    del stored["language_model.lm_head.weight"]  # so that the head is the embedding
-    save_file(stored, folder / "base" / "model.safetensors")
-    for file in shard, folder / "base" / "model.safetensors.index.json":
-        file.unlink()
+    write_tiny_model(folder / "base")
     annotations = draw_shapes(folder / "set", 10)
     words = ["--model", str(folder / "base"), "--annotations", str(annotations)]
     words += ["--rank", "2", "--vision-rank", "2", "--classes-per-query", "1", "--steps", "6"]

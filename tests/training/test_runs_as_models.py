@@ -92,11 +92,11 @@ def saved_run(folder, model, weights):
 
 
 def test_adapters_add_to_those_of_a_run(short, tmp_path):
-    a, b = np.random.default_rng(0).normal(size=(2, 3, 256)).astype(np.float32)
+    a, b = np.random.default_rng(0).normal(size=(2, 3, 32)).astype(np.float32)
     weights = {f"{QUERIES}/lora_a": a, f"{QUERIES}/lora_b": b.T}
     in_training = flatten_dict(join(load(short.run)[1], weights), sep="/")[QUERIES]
     loaded = flatten_dict(Locator.load(saved_run(tmp_path, short.run, weights)).params, sep="/")
-    assert loaded[QUERIES].a.shape == (2 + 3, 256)
+    assert loaded[QUERIES].a.shape == (2 + 3, 32)
     np.testing.assert_allclose(unpack(loaded[QUERIES]), unpack(in_training), atol=1e-5)
 
 
