@@ -39,7 +39,7 @@ _TO_UPRIGHT = {
 # Pillow's decoders report a damaged file with any of these. They also allocate what it claims.
 _DAMAGE = (
     *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error),
-    *(LookupError, ArithmeticError, MemoryError),
+    MemoryError,
 )
 
 

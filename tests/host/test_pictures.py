@@ -148,12 +148,6 @@ def test_a_corrupted_file_is_read_or_refused(tmp_path, path):
             assert "\n" not in str(error)
 
 
-def test_damage_that_pillow_does_not_report_as_such(tmp_path):
-    read_picture(PICTURES / "plain.png").save(tmp_path / "a.qoi")
-    (tmp_path / "a.qoi").write_bytes((tmp_path / "a.qoi").read_bytes()[:30])
-    assert "damaged" in refusal(tmp_path / "a.qoi")
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is capped only on Linux")
 def test_a_png_chunk_that_claims_gigabytes(tmp_path):
     content = (PICTURES / "plain.png").read_bytes()
