@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,9 +21,9 @@ CLASSES = ["--classes", "red square", "green circle"]
 
 @pytest.fixture
 def command(command, exact_locator, monkeypatch):
-    """The model is loaded once for all."""
+    """The model is loaded once for all, and compiled for one batch size."""
     monkeypatch.setattr(flags, "load_locator", lambda args: exact_locator)
-    return command
+    return partial(command, "--batch-size=1")
 
 
 def boxes(record):

@@ -96,7 +96,7 @@ def coordinator():
 
 
 def test_the_demo_model_finds_the_shapes(tmp_path):
-    metrics = command(tmp_path, "--model", "demo", "--annotations", "demo")
+    metrics = command(tmp_path, *FLAGS)
     assert metrics["coco"]["AP50"] > 0.95
     assert metrics["counts"]["pictures"] == len(read_jsonl(tmp_path / "predictions.jsonl")) == 30
     assert metrics["speed"]["boxes_per_second"] > metrics["speed"]["pictures_per_second"] > 0
