@@ -102,7 +102,7 @@ def vision_block(
 ) -> Named:
     """The block's output, queries and keys, and the activations in `keep` (None is all)."""
     turn = rotary_2d(*jnp.divmod(jnp.arange(len(x)), grid[1]), config)
-    named = _named(_run(Block(config), params, x, turn, grid.prod())[1])
+    named = _named(_run(Block(config), params, x, turn, grid[0] * grid[1])[1])
     return named if keep is None else {name: named[name] for name in ("", "queries", "keys", *keep)}
 
 
