@@ -1,6 +1,6 @@
 """The loss: cross-entropy on the answer's tokens and on its blocks, in one pass."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +27,12 @@ class Batch(NamedTuple):
 def summed_loss(config: Config, params: Params, batch: Batch) -> Float[Array, ""]:
     """The sum over all targets, so that the parts of a batch add up however it is split."""
 
-    def read(example: Batch) -> Hidden:
-        model, rows = LocateAnything(config).bind({"params": params}), example.rows
-        x = model.embed(rows.token_ids, model.see(example.patches, example.grid))
+    def read(patches: Array, grid: Array, rows: Any) -> Hidden:
+        model = LocateAnything(config).bind({"params": params})
+        x = model.embed(rows.token_ids, model.see(patches, grid))
         return model.language(x, positions=rows.positions, visible=rows.visible)[0]
 
-    hidden = jax.vmap(read)(batch)
+    hidden = jax.vmap(read)(*jax.tree.map(jnp.asarray, batch))
     targets = jnp.ravel(batch.rows.targets)
     return _cross_entropy(config, params, hidden.reshape(len(targets), -1), targets)
 

@@ -11,14 +11,14 @@ from PIL import Image, ImageDraw
 from la_jax.config import check_count
 from la_jax.files import atomic, write_text
 
-NEW_SHAPE = "pink kite"
+NEW_SHAPE = "cross"
 
 _COLOURS = {
     "red square": (220, 35, 40),
     "green circle": (40, 180, 55),
     "blue triangle": (45, 80, 220),
     "yellow ring with a hole in it": (230, 210, 35),
-    NEW_SHAPE: (230, 60, 210),
+    NEW_SHAPE: (30, 30, 30),
 }
 _SHARES = 0.15, 0.15, 0.15, 0.15, 0.4
 _SIZES = (112, 112), (140, 112), (84, 112), (196, 112), (160, 120), (130, 101), (140, 140)
@@ -26,7 +26,7 @@ _STEPS = 20  # the demo model has only ever named coordinates that are multiples
 
 
 def draw_shapes(folder: str | PathLike[str], pictures: int, seed: int = 0) -> Path:
-    """Draw scenes of the demo's four shapes and a `pink kite`; give the path of their COCO file."""
+    """Draw scenes of the demo's four shapes and a black `cross`; give the path of their COCO file."""
     check_count("pictures", pictures)
     check_count("seed", seed, least=0)
     random, names = np.random.default_rng(seed), list(_COLOURS)
@@ -35,7 +35,7 @@ def draw_shapes(folder: str | PathLike[str], pictures: int, seed: int = 0) -> Pa
     for number in range(1, pictures + 1):
         size = _SIZES[random.integers(len(_SIZES))]
         image = Image.new("RGB", size, (int(random.integers(200, 251)),) * 3)
-        for cells in _apart(random.integers(1, 4), random):
+        for cells in _apart(int(random.integers(1, 4)), random):
             kind = random.choice(len(names), p=_SHARES)
             x1, y1, x2, y2 = (cells * np.tile(size, 2) / _STEPS).tolist()
             colour = np.add(_COLOURS[names[kind]], random.integers(-20, 21, 3))
@@ -79,7 +79,9 @@ def _draw(
     elif name == "blue triangle":
         pen.polygon([(x, y1), (x2, y2), (x1, y2)], colour)
     elif name == NEW_SHAPE:
-        pen.polygon([(x, y1), (x2, y), (x, y2), (x1, y)], colour)
+        across, down = (x2 - x1) / 3, (y2 - y1) / 3
+        pen.rectangle((x1 + across, y1, x2 - across, y2), colour)
+        pen.rectangle((x1, y1 + down, x2, y2 - down), colour)
     else:
         background = image.getpixel((int(x), int(y)))
         pen.ellipse(box, colour)

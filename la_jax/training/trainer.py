@@ -46,10 +46,8 @@ class Trainer:
         if self._step:
             trainable, state = folder.load(trainable, fresh := self._state(optimizer))
             *leaves, position = (state[path] for path in fresh)
-            optimizer, self._position = (
-                jax.tree.structure(optimizer).unflatten(leaves),
-                int(position),
-            )
+            optimizer = jax.tree.unflatten(jax.tree.structure(optimizer), leaves)
+            self._position = int(position)
         frozen = parameters.frozen_part(place(base, feed.config, devices[0]), shapes)
         self._learner = Learner(feed.config, frozen, trainable, optimizer, feed.recipe, devices)
         log.info("Back end: %s", describe(feed.config, devices))
@@ -99,9 +97,10 @@ class Trainer:
                 if self._step % math.ceil(total / _REPORTS) == 0:
                     log.info("Step %d of %d: loss %.4f.", self._step, total, np.mean(losses))
                     losses.clear()
-                if self._step % validate_every == 0 or self._step == total:
+                if self._step % validate_every == 0 and self._step < total:
                     self._validate(validation)
         self._save()
+        self._validate(validation)
 
     def locator(self, device: str | jax.Device) -> Locator:
         """Good until the next step."""
