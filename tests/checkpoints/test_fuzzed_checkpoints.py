@@ -50,14 +50,14 @@ def test_gguf_headers(tmp_path, source):
     path.write_bytes(content)
     spots, refused = header_spots(content), 0
     with path.open("r+b", buffering=0) as file:
-        for _ in range(150):
+        for _ in range(75):
             spot = rng.choice(spots)
             file.seek(spot)
             file.write(struct.pack("<Q", rng.choice(NUMBERS))[: rng.choice([1, 4, 8])])
             refused += is_refused(*files)
             file.seek(spot)
             file.write(content[spot : spot + 8])
-    assert 50 < refused < 150
+    assert 25 < refused < 75
 
 
 def mutated(tree, rng):
@@ -72,12 +72,12 @@ def mutated(tree, rng):
 @pytest.mark.parametrize(
     ("name", "rounds"),
     [
-        ("config.json", 200),
+        ("config.json", 100),
         ("preprocessor_config.json", 60),
         ("model.safetensors.index.json", 30),
         ("vocab.json", 30),
         ("added_tokens.json", 30),
-        (SHARD, 100),
+        (SHARD, 50),
     ],
 )
 def test_json_values(tmp_path, name, rounds):

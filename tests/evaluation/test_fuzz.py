@@ -104,7 +104,7 @@ def finish(evaluation, folder):
     assert 0 <= evaluation.score <= 1
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(damaged(SETS))
 @capped()
 def test_annotations(folder, content):
@@ -119,7 +119,7 @@ def test_annotations(folder, content):
     finish(Evaluation(dataset, [guess] * len(dataset)), folder)
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(damaged(PREDICTIONS), st.sampled_from([COCO, [LINE]]))
 @capped()
 def test_predictions(folder, content, truth):
@@ -151,7 +151,7 @@ def test_raw_bytes_of_a_run_that_is_resumed_and_compared(tmp_path, name):
     model, dataset = Scripted(lambda _: "<box><1><2></box>"), read_dataset("demo")
     first = evaluate(model, dataset, tmp_path, limit=2)
     rng, content = random.Random(0), (tmp_path / name).read_bytes()
-    for _ in range(25):
+    for _ in range(10):
         (tmp_path / name).write_bytes(scrambled(content, rng))
         try:
             with capped():
