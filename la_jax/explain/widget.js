@@ -86,7 +86,9 @@ function render({ model, el }) {
       make("div", "controls", {}, title, rows, make("div", "layers", {}, layerName, slider), heads, shares, bins)),
     make("div", "answer", {}, ...groups),
     hint);
-  root.dataset.lmSuppressShortcuts = true;  // or JupyterLab takes the slider's arrow keys
+  // Or JupyterLab takes the slider's arrow keys for its own shortcuts.
+  slider.dataset.lmSuppressShortcuts = true;
+  slider.onkeydown = (event) => event.stopPropagation();
 
   function options(parent, key, values) {
     if (parent.dataset.values !== String(values)) {  // rebuilding would drop the keyboard's focus
