@@ -12,6 +12,7 @@ from la_jax.ops.visibility import Visible, as_mask, sees
 MIN_ROWS = 64  # a decoding step has too few scores to gain from fusing
 
 
+@jax.custom_batching.sequential_vmap  # JAX's own rule fails on lengths, and on a mask for all heads
 def attention(
     queries: Float[Array, "rows heads size"],
     keys: Float[Array, "slots kv_heads size"],

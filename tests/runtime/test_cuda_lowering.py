@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 from benchmarks import seeded, shapes
 from la_jax import devices
@@ -13,6 +14,7 @@ from la_jax.checkpoints.names import tensor_table
 from la_jax.errors import OptionError
 from la_jax.formats import Format, Tensor
 from la_jax.loading import has_room_to_widen, narrowed
+from la_jax.ops.api import attention
 
 CONFIG = seeded.real_config()
 PORTABLE_CALLS = {"mhlo.topk", "stablehlo.dynamic_top_k", "mhlo.erf", "cu_threefry2x32_ffi"}
@@ -40,6 +42,19 @@ def test_exact_programs_switch_tf32_off():
         products = re.findall(r"stablehlo.dot_general .*", cuda_text(*stage))
         assert products
         assert all("[HIGHEST, HIGHEST]" in product for product in products)
+
+
+@pytest.mark.parametrize("visible", [(), (128, 3)], ids=["a count", "a mask"])
+def test_cudnn_attention_traces_in_a_training_batch(monkeypatch, visible):
+    monkeypatch.setattr(jax_cudnn, "check_cudnn_version", lambda: 90800)
+    monkeypatch.setattr(jax_cudnn, "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(jax_cudnn, "is_cuda_compute_capability_equal", lambda _: False)
+
+    def loss(x, visible):
+        return jax.vmap(lambda x, row: attention(x, x, x, row, "cudnn"))(x, visible).sum()
+
+    x, visible = np.zeros((3, 128, 4, 64), np.float32), np.ones((3, *visible), np.int32)
+    assert "dot_product_attention_fwd" in str(jax.make_jaxpr(jax.value_and_grad(loss))(x, visible))
 
 
 def test_a_6_gb_card_keeps_q4_k_packed_and_a_24_gb_card_widens_it():
