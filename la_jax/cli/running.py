@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 import time
 import warnings
@@ -21,6 +22,7 @@ INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 _LOG_PAUSE = 30  # seconds between two lines of progress, where stderr is no terminal
+_NO_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory")  # in XLA's words, and in the kernels'
 
 Item = TypeVar("Item")
 
@@ -42,7 +44,9 @@ def run(command: Callable[[], int | None]) -> int:
             return INTERRUPTED
         except BrokenPipeError:
             return PIPE_CLOSED
-        except MemoryError:
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
+                raise
             log.error("Out of memory: lower --max-patches or --batch-size, or use a smaller model.")
         except OSError as error:
             log.error("%s: check the path, its permissions and the free space.", error)

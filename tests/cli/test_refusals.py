@@ -4,10 +4,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from la_jax import demo
 from la_jax.cli import flags
+from la_jax.cli.running import run
 from tests.support import DATA
 
 
@@ -101,3 +103,14 @@ def test_misused_flags(command, words, cause):
 def test_attention_without_matplotlib_names_the_extra(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     check(command("--input", "a.png", "--query", "a", "--attention", "x.png"), "la-jax[notebooks]")
+
+
+def test_a_full_device_is_one_line_and_a_bug_is_not(capsys):
+    def fail(message):
+        raise jax.errors.JaxRuntimeError(message)
+
+    assert run(lambda: fail("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.")) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: Out of memory: lower")
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        run(lambda: fail("INTERNAL"))
