@@ -1,7 +1,6 @@
 """Layers that the vision tower and the language model share."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -72,38 +71,3 @@ class Turn(NamedTuple):
         cos, sin = (jnp.expand_dims(part, axis) for part in self)
         signs = jnp.array([-1.0, 1.0]).reshape(2, *[1] * (-1 - axis))
         return pairs * cos + signs * jnp.flip(pairs, axis) * sin
-
-
-def call_repeated(layer: nn.Module, *inputs: Any) -> Any:
-    """`layer(*inputs)`, traced once for all the layers that look alike, and recomputed in a
-    backward pass rather than stored.
-
-    `nn.scan` would need the layers' weights stacked, which copies a mapped file and fails when
-    their formats differ.
-    """
-    if layer.is_initializing() or layer.is_mutable_collection("intermediates"):
-        return layer(*inputs)
-    return _apply(layer.clone(parent=None, name=None), layer.variables, *inputs)
-
-
-@jax.jit(static_argnums=0)
-def _apply(layer: nn.Module, variables: Any, *inputs: Any) -> Any:
-    if any(leaf.dtype == jnp.uint8 for leaf in jax.tree.leaves(variables)):
-        return _recomputed(layer, variables, *inputs)  # packed weights have no forward mode to lose
-    return jax.checkpoint(layer.apply)(variables, *inputs)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _recomputed(layer: nn.Module, variables: Any, *inputs: Any) -> Any:
-    return layer.apply(variables, *inputs)
-
-
-def _recompute(layer: nn.Module, saved: tuple[Any, ...], gradient: Any) -> tuple[Any, ...]:
-    """On the CPU, XLA would recompute all the layers of a `jax.checkpoint` first and keep them.
-    Made to depend on its gradient, each has to wait for its turn."""
-    variables, x, *others = saved
-    x = jnp.where(jnp.isnan(jax.tree.leaves(gradient)[0][0, 0]), jnp.nan, x)
-    return jax.vjp(layer.apply, variables, x, *others)[1](gradient)
-
-
-_recomputed.defvjp(lambda layer, *saved: (layer.apply(*saved), saved), _recompute)

@@ -11,7 +11,8 @@ from einops import rearrange
 from jaxtyping import Array, Float, Int
 
 from la_jax.config import VisionConfig
-from la_jax.model.layers import LayerNorm, Linear, Turn, call_repeated
+from la_jax.model.layers import LayerNorm, Linear, Turn
+from la_jax.model.repeating import call_repeated
 from la_jax.ops.api import attention
 
 Grid = Int[Array, " 2"] | tuple[int, int]  # rows and columns of patches

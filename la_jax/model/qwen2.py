@@ -9,7 +9,8 @@ from einops import rearrange
 from jaxtyping import Array, Float, Int
 
 from la_jax.config import LanguageConfig
-from la_jax.model.layers import Linear, RMSNorm, Turn, call_repeated, matrix
+from la_jax.model.layers import Linear, RMSNorm, Turn, matrix
+from la_jax.model.repeating import call_repeated
 from la_jax.ops.api import attention, operand_type
 from la_jax.ops.visibility import Visible, causal
 from la_jax.ops.weights import take_rows
