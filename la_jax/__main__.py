@@ -7,8 +7,6 @@ from importlib import import_module
 
 from la_jax.cli.flags import new_parser
 
-__all__ = ["main"]
-
 COMMANDS = {
     "detect": "find things in pictures",
     "evaluate": "score a model on annotated pictures",

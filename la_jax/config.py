@@ -5,8 +5,8 @@ All are hashable, so they serve as static arguments of `jax.jit`.
 
 import math
 from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import Literal, get_args
+from numbers import Integral, Real
+from typing import ClassVar, Literal, get_args
 
 from la_jax.errors import OptionError
 
@@ -86,7 +86,7 @@ class Config:
     vision: VisionConfig
     language: LanguageConfig
     tokens: TokenIds
-    block_size: int = 6
+    block_size: ClassVar[int] = 6  # the block rules are written for <box>, four numbers, </box>
 
     def with_backend(self, language: Backend, vision: Backend | None = None) -> "Config":
         return replace(
@@ -116,13 +116,15 @@ class Options:
         check_count("max_new_tokens", self.max_new_tokens)
         check_count("top_k", self.top_k, least=0)
         check_count("seed", self.seed, least=0)
+        if self.guard not in (True, False):
+            raise OptionError(f"guard is {self.guard!r}: use True or False.")
         for name, holds, wanted in (
-            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0 (1 is off)"),
-            ("temperature", 0 <= self.temperature < math.inf, "of 0 or more (0 is greedy)"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1 (1 is off)"),
+            ("repetition_penalty", lambda x: 0 < x < math.inf, "above 0 (1 is off)"),
+            ("temperature", lambda x: 0 <= x < math.inf, "of 0 or more (0 is greedy)"),
+            ("top_p", lambda x: 0 < x <= 1, "above 0 and at most 1 (1 is off)"),
         ):
-            if not holds:
-                raise OptionError(f"{name} is {getattr(self, name)!r}: use a number {wanted}.")
+            if not (isinstance(value := getattr(self, name), Real) and holds(value)):
+                raise OptionError(f"{name} is {value!r}: use a number {wanted}.")
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

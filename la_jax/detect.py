@@ -20,14 +20,12 @@ from la_jax.cli.places import Places, add_place_flags, read_places
 from la_jax.cli.questions import Questions, add_question_flags, read_questions
 from la_jax.cli.running import progress, run
 from la_jax.cli.writers import CocoExport, JsonLines, save_picture
-from la_jax.errors import LaJaxError, OptionError
+from la_jax.errors import LaJaxError, OptionError, install_extra
 from la_jax.pictures import Picture, read_picture
 from la_jax.result import Result
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
-
-__all__ = ["main"]
 
 log = logging.getLogger("la_jax")
 
@@ -79,7 +77,7 @@ def _check_attention(places: Places, questions: Questions) -> None:
     if not str(places.attention).lower().endswith(FIGURE_SUFFIXES):
         raise OptionError(f"--attention writes a figure: use {', '.join(FIGURE_SUFFIXES)}.")
     if importlib.util.find_spec("matplotlib") is None:
-        remedy = 'install the notebooks extra (pip install "la-jax[notebooks]")'
+        remedy = install_extra("notebooks")
         raise LaJaxError(f"--attention needs matplotlib: {remedy}.")
 
 

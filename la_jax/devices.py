@@ -6,7 +6,7 @@ from typing import get_args
 import jax
 
 from la_jax.config import Backend, Config, Precision, check_choice
-from la_jax.errors import OptionError
+from la_jax.errors import OptionError, install_extra
 from la_jax.ops import cudnn, native
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def find_devices(name: str | jax.Device) -> Devices:
     try:
         devices = jax.local_devices(backend=None if platform == "auto" else platform)
     except RuntimeError as error:
-        remedy = 'install the cuda extra (pip install ".[cuda]") or use the device cpu'
+        remedy = f"{install_extra('cuda')} or use the device cpu"
         raise OptionError(f"JAX finds no {platform} device: {remedy}.") from error
     if not number:
         return tuple(devices)
@@ -31,11 +31,15 @@ def find_devices(name: str | jax.Device) -> Devices:
     return (devices[int(number)],)
 
 
+def check_precisions(precision: Precision, vision_precision: Precision | None) -> None:
+    check_choice("precision", precision, get_args(Precision))
+    check_choice("vision_precision", vision_precision or precision, get_args(Precision))
+
+
 def choose_backends(
     config: Config, device: jax.Device, precision: Precision, vision_precision: Precision
 ) -> Config:
-    check_choice("precision", precision, get_args(Precision))
-    check_choice("vision_precision", vision_precision, get_args(Precision))
+    check_precisions(precision, vision_precision)
     tuned = _tuned(config, device) if "tuned" in (precision, vision_precision) else "reference"
     backends: dict[Precision, Backend] = {"tuned": tuned, "exact": "reference"}
     return config.with_backend(backends[precision], backends[vision_precision])

@@ -10,8 +10,6 @@ from PIL import Image, ImageColor, ImageDraw
 
 from la_jax import fonts
 
-__all__ = ["Mark", "annotate", "label_colours"]
-
 PALETTE = (
     *("#e6194b", "#12b04b", "#2f6bff", "#ffc400", "#9b30d9", "#00c8e0", "#ff7a1a", "#f54bd4"),
     *("#a8e010", "#00857a", "#9a6324", "#c9b3ff", "#8c0032", "#9dffc4", "#1a237e", "#ffb3c1"),

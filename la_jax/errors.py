@@ -31,3 +31,8 @@ class TrainingError(LaJaxError):
 
 class OutputError(LaJaxError):
     """A place that cannot be written to."""
+
+
+def install_extra(name: str) -> str:
+    """The remedy for a missing optional package."""
+    return f'install the {name} extra (pip install "la-jax[{name}]")'

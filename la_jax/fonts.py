@@ -5,8 +5,6 @@ import subprocess
 
 from PIL import ImageFont
 
-__all__ = ["Run", "runs"]
-
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 Run = tuple[str, Font]
 

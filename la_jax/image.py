@@ -9,12 +9,9 @@ from PIL import Image
 
 from la_jax.config import VisionConfig
 from la_jax.errors import PictureError
-from la_jax.pictures import Picture, find_pictures, read_picture
 
 if TYPE_CHECKING:
     import jax
-
-__all__ = ["Picture", "find_pictures", "read_picture", "resized_size", "to_patches", "to_pixels"]
 
 MAX_SIDE = 511  # patches: the official rotary table ends here
 

@@ -13,7 +13,7 @@ from flax.traverse_util import unflatten_dict
 from la_jax.checkpoints import Checkpoint, open_checkpoint
 from la_jax.checkpoints.reading import release
 from la_jax.config import DEFAULT_MODEL, Config, Precision
-from la_jax.devices import choose_backends, find_devices, free_bytes
+from la_jax.devices import check_precisions, choose_backends, find_devices, free_bytes
 from la_jax.formats import Format, Tensor
 from la_jax.ops.api import operand_type
 from la_jax.ops.weights import Adapted, Packed, Params, unpack
@@ -37,6 +37,7 @@ def load(
 
     Matrices stay packed as their file has them; `unpack` makes plain arrays of them.
     """
+    check_precisions(precision, vision_precision)  # before any download
     target = find_devices(device)[0]
     checkpoint = open_checkpoint(model, mmproj, revision)
     config = choose_backends(checkpoint.config, target, precision, vision_precision or precision)

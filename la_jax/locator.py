@@ -1,10 +1,9 @@
 """The object that users hold: a loaded model that answers questions about pictures."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -16,14 +15,13 @@ from la_jax.config import (
     Options,
     Precision,
     Template,
-    check_choice,
     check_count,
 )
-from la_jax.devices import choose_backends, describe, find_devices
+from la_jax.devices import check_precisions, choose_backends, describe, find_devices
 from la_jax.errors import LaJaxError
 from la_jax.loading import Source, place
 from la_jax.ops.weights import Params
-from la_jax.pictures import Picture, read_picture
+from la_jax.pictures import Picture, path_of, read_picture
 from la_jax.prompts import Prompt
 from la_jax.result import Result, merge_results
 from la_jax.runtime.answering import answer_all, batch_rows
@@ -71,7 +69,7 @@ class Locator:
     ) -> "Locator":
         """Open `demo`, a file, a folder or a Hub id, and keep compiled programs on disk."""
         # Before a download of gigabytes, not after it.
-        check_choice("precision", precision, get_args(Precision))
+        check_precisions(precision, vision_precision)
         check_count("max_patches", 1 if max_patches is None else max_patches)
         first = find_devices(device)[0]
         checkpoint = open_checkpoint(model, mmproj, revision)
@@ -105,8 +103,8 @@ class Locator:
         engine = self._engine
         if isinstance(image, Scene):
             return engine.adopt(image, template)
-        path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-        return engine.encode(engine.cut(read_picture(image), path), template, engine.devices[0])
+        cut = engine.cut(read_picture(image), path_of(image))
+        return engine.encode(cut, template, engine.devices[0])
 
     def ask(self, image: Picture | Scene, prompt: Prompt, **options: Any) -> Result:
         """Put a sentence to the model as it is. The methods below word it for you."""

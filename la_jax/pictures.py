@@ -10,9 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from la_jax import demo
-from la_jax.errors import PictureError
-
-__all__ = ["MAX_PIXELS", "Picture", "find_pictures", "read_picture"]
+from la_jax.errors import PictureError, install_extra
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -53,6 +51,10 @@ def read_picture(picture: Picture) -> Image.Image:
         return _decode(_from_array(np.asarray(picture)), "The picture")
     kind = type(picture).__name__
     raise PictureError(f"A {kind} is not a picture: give a path, a Pillow image or an array.")
+
+
+def path_of(picture: object) -> str | None:
+    return os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
 
 
 def find_pictures(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -115,7 +117,7 @@ def _diagnose(path: Path) -> str:
     if head == b"":
         return "is empty: copy or download it again"
     if head and head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
-        return 'is a HEIC picture: install the heic extra (pip install "la-jax[heic]")'
+        return f"is a HEIC picture: {install_extra('heic')}"
     if head and head.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not a picture: fetch it with git lfs pull"
     if head and head.lstrip().lower().startswith((b"<!doctype html", b"<html")):

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from la_jax.tokenizer import Tokenizer
 
 __all__ = [
-    "TASKS",
     "Prompt",
     "Query",
     "detect",

@@ -15,15 +15,13 @@ import numpy as np
 from PIL import Image
 
 from la_jax.config import TokenIds
-from la_jax.errors import LaJaxError
+from la_jax.errors import LaJaxError, install_extra
 from la_jax.prompts import COORDINATE_SCALE, Prompt, classes_of
 
 if TYPE_CHECKING:
     import supervision
 
     from la_jax.tokenizer import Tokenizer
-
-__all__ = ["Result"]
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +86,7 @@ class Result:
         try:
             import supervision
         except ImportError as error:
-            remedy = 'install the supervision extra (pip install "la-jax[supervision]")'
+            remedy = install_extra("supervision")
             raise LaJaxError(f"supervision is not installed: {remedy}.") from error
         # Its annotators refuse a negative id, so other labels are numbered after the classes.
         names = list(dict.fromkeys(label for label in self.labels if label not in self.classes))

@@ -10,8 +10,6 @@ from typing import Any
 
 from la_jax.errors import CheckpointError, PromptError
 
-__all__ = ["Tokenizer"]
-
 WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

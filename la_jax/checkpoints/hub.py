@@ -9,7 +9,7 @@ from la_jax.checkpoints.gguf_file import read_gguf
 from la_jax.checkpoints.hub_repository import INSTEAD, Repository
 from la_jax.errors import CheckpointError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
@@ -36,7 +36,7 @@ def fetch(name: str, mmproj: Path | None, revision: str | None) -> tuple[Path, P
     if not choice and repository.files & {huggingface.INDEX, huggingface.WEIGHTS}:
         return _fetch_folder(repository), mmproj
     chosen = _choose_model(repository, choice)
-    logger.info("Using %s from %s.", chosen, parts["repo"])
+    log.info("Using %s from %s.", chosen, parts["repo"])
     model = repository.download(chosen)
     if mmproj is not None:
         in_repository = not mmproj.exists() and mmproj.as_posix() in repository.files

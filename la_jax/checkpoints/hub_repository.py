@@ -6,7 +6,7 @@ from pathlib import Path
 
 from la_jax.errors import CheckpointError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 INSTEAD = "check the name, or give a local checkpoint's path, or try --model demo"
 
@@ -35,7 +35,7 @@ class Repository:
                 raise self._refusal(error) from error
             cached = (file for file in self.snapshot.rglob("*") if file.is_file())
             self.files = {file.relative_to(self.snapshot).as_posix() for file in cached}
-            logger.info("Using the cached %s, since %s.", repo_id, self._explain(error)[0])
+            log.info("Using the cached %s, since %s.", repo_id, self._explain(error)[0])
 
     def download(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download

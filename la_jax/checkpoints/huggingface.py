@@ -20,7 +20,7 @@ from la_jax.errors import CheckpointError
 from la_jax.formats import Tensor
 from la_jax.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
 INDEX, WEIGHTS = "model.safetensors.index.json", "model.safetensors"
@@ -108,7 +108,7 @@ def _read_shards(folder: Path, shards: list[str]) -> dict[str, Tensor]:
 def _preprocessor(path: Path) -> Fields:
     if path.exists():
         return Fields.from_json(path)
-    logger.warning("%s is missing: using the published picture settings.", path)
+    log.warning("%s is missing: using the published picture settings.", path)
     return Fields(path, {})
 
 

@@ -12,7 +12,7 @@ from la_jax.checkpoints.gguf_file import read_gguf
 from la_jax.checkpoints.reading import cannot_read, quoted
 from la_jax.errors import CheckpointError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # The file that marks a folder as one of ours, and the module that reads it. These modules are
 # imported on demand, because they need Orbax and so JAX.
@@ -46,7 +46,7 @@ def _local_path(model: str | os.PathLike[str]) -> Path | None:
     if model not in (demo.NAME, "") and path.exists():
         return path
     if os.fspath(model) == demo.NAME:
-        logger.warning(
+        log.warning(
             "The demo model only knows four shapes on a light background: red square, "
             "green circle, blue triangle and yellow ring with a hole in it."
         )

@@ -16,7 +16,7 @@ from la_jax.checkpoints.checkpoint import Checkpoint, match_tensors
 from la_jax.checkpoints.names import tensor_table
 from la_jax.checkpoints.reading import damaged, quoted
 from la_jax.checkpoints.settings import Fields
-from la_jax.errors import CheckpointError
+from la_jax.errors import CheckpointError, install_extra
 from la_jax.formats import FLOAT_TYPES, Tensor
 
 MARKER, PARAMS = "la_jax.json", "params"
@@ -41,7 +41,7 @@ def _import_orbax() -> ModuleType:
         return import_module("orbax.checkpoint")
     except ImportError as error:
         raise CheckpointError(
-            "Orbax checkpoints need the orbax-checkpoint package: install la-jax[train]."
+            f"Orbax checkpoints need the orbax-checkpoint package: {install_extra('train')}."
         ) from error
 
 

@@ -12,7 +12,7 @@ from la_jax.tokenizer import Tokenizer
 
 MAX_SIZE = 2**31 - 1
 MAX_LAYERS = 512
-BLOCK_SIZE = Config.block_size  # the block rules are written for <box>, four numbers, </box>
+BLOCK_SIZE = Config.block_size
 PUBLISHED_MAX_PATCHES = 25_600
 PUBLISHED_MAX_POSITIONS = 32_768
 

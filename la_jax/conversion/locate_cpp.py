@@ -15,7 +15,7 @@ from la_jax.conversion.stream import Stream
 from la_jax.errors import CheckpointError
 from la_jax.formats import Format
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def formats(checkpoint: Checkpoint, wanted: Format) -> dict[str, Format]:
@@ -31,7 +31,7 @@ def formats(checkpoint: Checkpoint, wanted: Format) -> dict[str, Format]:
             )
             narrow += chosen[path] is not wanted
     if narrow:
-        logger.warning(
+        log.warning(
             "%d tensors do not divide into %s blocks and get a wider type.", narrow, wanted.name
         )
     return chosen

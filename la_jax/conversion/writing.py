@@ -18,8 +18,9 @@ from la_jax.conversion.targets import check_target
 from la_jax.errors import OutputError
 from la_jax.files import atomic
 from la_jax.formats import FLOAT_TYPES, Format
+from la_jax.runtime.settings import cores
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _WRITERS = {"huggingface": huggingface.write, "gguf": locate_cpp.write, "orbax": orbax.write}
 
@@ -44,7 +45,7 @@ def convert(
     quiet = 0.1 if sys.stderr.isatty() else 30  # seconds; a log file gets few updates
     pace: dict[str, Any] = {"delay": 0.5, "mininterval": quiet, "maxinterval": 60}
     bar = tqdm(unit="B", unit_scale=True, disable=not progress, **pace)
-    with bar, ThreadPoolExecutor(threads or _cores()) as pool:
+    with bar, ThreadPoolExecutor(threads or cores()) as pool:
         stream = Stream(checkpoint, formats, pool, bar.update)
         bar.total = size = sum(map(stream.size, formats))
         if size > (free := shutil.disk_usage(target.resolve().parent).free):
@@ -54,7 +55,7 @@ def convert(
             )
         with atomic(target) as draft:
             _WRITERS[layout](stream, draft)
-    logger.info("Wrote %s (%s of weights).", target, in_bytes(size))
+    log.info("Wrote %s (%s of weights).", target, in_bytes(size))
 
 
 def _choose_formats(checkpoint: Checkpoint, layout: str, name: str | None) -> dict[str, Format]:
@@ -69,9 +70,5 @@ def _choose_formats(checkpoint: Checkpoint, layout: str, name: str | None) -> di
         tensor.format not in (*FLOAT_TYPES, formats[path])
         for path, tensor in checkpoint.tensors.items()
     ):
-        logger.warning("The source is quantized, so the result keeps its rounding errors.")
+        log.warning("The source is quantized, so the result keeps its rounding errors.")
     return formats
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -15,7 +15,7 @@ from la_jax.config import Config, Mode, TokenIds
 from la_jax.decoding.rules import Commit, is_coordinate
 from la_jax.model.qwen2 import Cache
 
-BLOCK = 6
+BLOCK = Config.block_size
 STEP_SLOTS = 2 * BLOCK  # a step writes at most this far past the end of the sequence
 
 

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-__all__ = ["ANNOTATIONS", "MODEL", "NAME", "SAMPLE", "SCENES", "resolve"]
-
 NAME = "demo"
 
 MODEL = Path(__file__).parent / "model"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from la_jax.errors import LaJaxError, OptionError
+from la_jax.errors import LaJaxError, OptionError, install_extra
 
 if TYPE_CHECKING:
     from la_jax.explain import figures as figures
@@ -25,7 +25,7 @@ else:
 
 def view(module: str, *packages: str) -> ModuleType:
     if missing := [package for package in packages if find_spec(package) is None]:
-        remedy = 'install the notebooks extra (pip install "la-jax[notebooks]")'
+        remedy = install_extra("notebooks")
         raise LaJaxError(f"This view needs {' and '.join(missing)}: {remedy}.")
     return import_module(f"la_jax.explain.{module}")
 

@@ -64,6 +64,8 @@ def answer_all(
             while wanted in done:
                 yield done.pop(wanted)
                 wanted += 1
+        if intake.failure is not None:
+            raise intake.failure
 
 
 def batch_rows(engine: Engine, wanted: int | None) -> int:
@@ -72,7 +74,7 @@ def batch_rows(engine: Engine, wanted: int | None) -> int:
     if wanted is None:
         return len(devices) * _ROWS_PER_DEVICE.get(devices[0].platform, _ROWS_PER_CARD)
     check_count("batch_size", wanted)
-    return 1 if wanted == 1 else -(-wanted // len(devices)) * len(devices)
+    return 1 if wanted == 1 else -(-int(wanted) // len(devices)) * len(devices)
 
 
 def _start(engine: Engine, questions: list[Question], options: Options) -> Iterable[_Started]:

@@ -68,6 +68,8 @@ class Engine:
         return Cut(image, path, buckets.padded(patches, rows), grid)
 
     def encode(self, cut: Cut, template: Template, device: jax.Device) -> Scene:
+        if jax.config.values["jax_enable_x64"]:
+            raise OptionError("jax_enable_x64 is on, and la_jax computes in 32 bits: turn it off.")
         check_fits(self.config, len(self.picture_ids(cut.grid, template)))
         warn_if_slow(self.config, cut.grid, device)
         began = time.perf_counter()

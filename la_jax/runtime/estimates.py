@@ -1,12 +1,12 @@
 """How much arithmetic a picture takes, so that nobody waits for minutes unwarned."""
 
 import logging
-import os
 from functools import cache
 
 import jax
 
 from la_jax.config import Config
+from la_jax.runtime.settings import cores
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +50,3 @@ def _warn_once(patches: int, minutes: int) -> None:
         minutes,
         min(_QUICK_PATCHES, patches // 2),
     )
-
-
-def cores() -> int:
-    if (limit := os.environ.get("NPROC", "")).isdecimal() and int(limit):
-        return int(limit)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

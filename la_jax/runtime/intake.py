@@ -1,6 +1,5 @@
 """Taking in questions a little ahead of the model, and reading their pictures meanwhile."""
 
-import os
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +12,7 @@ import jax
 from la_jax.config import Template, check_count
 from la_jax.errors import LaJaxError, OptionError
 from la_jax.inputs import check_fits
-from la_jax.pictures import Picture, read_picture
+from la_jax.pictures import Picture, path_of, read_picture
 from la_jax.prompts import Prompt, query_ids
 from la_jax.runtime.engine import Cut, Engine
 from la_jax.runtime.scene import Scene
@@ -61,17 +60,19 @@ class Intake:
 
     def __init__(self, engine: Engine, items: Iterable[Item], ahead: int) -> None:
         self.waiting: deque[Question] = deque()
+        self.failure: Exception | None = None  # that ended the items early
         self._engine, self._items, self._ahead = engine, enumerate(items), ahead
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="la_jax-reader")
         self._latest: Subject | None = None
 
     def top_up(self) -> None:
-        for number, item in islice(self._items, self._ahead - len(self.waiting)):
-            if not isinstance(item, tuple | list) or len(item) not in (2, 3):
-                raise OptionError(f"Item {number} is no pair: give each as (picture, prompt).")
-            picture, prompt, index = item if len(item) == 3 else (*item, number)
-            check_count("An item's index", index, least=0)
-            self.waiting.append(Question(number, self._subject(picture), prompt, index))
+        if self.failure is not None:
+            return
+        try:
+            for number, item in islice(self._items, self._ahead - len(self.waiting)):
+                self.waiting.append(self._question(number, item))
+        except Exception as error:  # reading ahead must not cost the earlier items their answers
+            self.failure = error
 
     def take(self, most: int, before: int) -> list[Question]:
         """The next questions with numbers below `before`. Their successors begin to be read."""
@@ -83,8 +84,15 @@ class Intake:
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
 
+    def _question(self, number: int, item: Any) -> Question:
+        if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+            raise OptionError(f"Item {number} is no pair: give each as (picture, prompt).")
+        picture, prompt, index = item[0], item[1], item[2] if len(item) == 3 else number
+        check_count("An item's index", index, least=0)
+        return Question(number, self._subject(picture), prompt, index)
+
     def _subject(self, picture: Any) -> Subject:
-        path = os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
+        path = path_of(picture)
         if path is None and not isinstance(picture, Scene):
             try:
                 # Copied now and compared by content: a video reader may reuse its one buffer.

@@ -16,6 +16,12 @@ def limit_threads(count: int) -> None:
         os.environ["NPROC"] = os.environ["PJRT_NPROC"] = str(count)
 
 
+def cores() -> int:
+    if (limit := os.environ.get("NPROC", "")).isdecimal() and int(limit):
+        return int(limit)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent cache, unless the user has placed it or the folder is unwritable."""
     import jax

@@ -7,7 +7,8 @@ from PIL import Image
 from la_jax.checkpoints import open_checkpoint
 from la_jax.config import VisionConfig
 from la_jax.errors import PictureError
-from la_jax.image import read_picture, resized_size, to_patches, to_pixels
+from la_jax.image import resized_size, to_patches, to_pixels
+from la_jax.pictures import read_picture
 from tests.support import DATA, read_jsonl
 
 REAL = VisionConfig(27, 1152, 4304, 16, 14, 2, (64, 64), max_patches=25_600)

@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
@@ -72,6 +73,30 @@ def test_a_bad_item_fails_alone(exact_locator, tmp_path):
     ]
     assert "context" in str(answers[4])
     assert tokens(answers[i] for i in (1, 5, 6)) == golden(runs[:3])
+
+
+def test_an_iterable_that_raises_loses_no_earlier_answer(exact_locator):
+    settings, runs = HYBRID
+
+    def items():
+        yield from map(question, runs[:2])
+        raise KeyError("the caller's own")
+
+    answers = exact_locator.ask_many(items(), 1, **settings)
+    assert tokens(itertools.islice(answers, 2)) == golden(runs[:2])
+    with pytest.raises(KeyError):
+        next(answers)
+
+
+@pytest.mark.parametrize("option", [{"temperature": "1"}, {"top_p": None}, {"guard": "no"}])
+def test_an_option_of_the_wrong_type_is_refused(exact_locator, option):
+    with pytest.raises(OptionError, match=next(iter(option))):
+        exact_locator.ask("demo", "a", **option)
+
+
+def test_64_bit_mode_is_refused(exact_locator):
+    with jax.enable_x64(True), pytest.raises(OptionError, match="jax_enable_x64"):
+        exact_locator.ask("demo", "a")
 
 
 def test_items_are_taken_lazily(exact_locator):
