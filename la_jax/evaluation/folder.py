@@ -26,6 +26,15 @@ def stamp(identity: Identity) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
 
 
+def differences(before: Identity, identity: Identity) -> str:
+    """In words, or empty. The set and the model are digests, which would tell nobody anything."""
+    return "; ".join(
+        f"another {name}" if name in ("set", "model") else f"{name} {before.get(name)}, not {now}"
+        for name, now in identity.items()
+        if before.get(name) != now
+    )
+
+
 class RunFolder:
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
@@ -53,16 +62,9 @@ class RunFolder:
         if ("protocol" in before) != ("protocol" in identity):
             kind = "a model's answers" if "protocol" in before else "predictions made elsewhere"
             raise OutputError(f"{self.path} holds {kind}: choose another --output.")
-        changes = [
-            f"another {name}"
-            if name in ("set", "model")
-            else f"{name} {before.get(name)}, not {now}"
-            for name, now in identity.items()
-            if before.get(name) != now
-        ]
-        if changes:
+        if changes := differences(before, identity):
             raise OutputError(
-                f"{self.path} holds a run with {'; '.join(changes)}: repeat its command to resume "
+                f"{self.path} holds a run with {changes}: repeat its command to resume "
                 "it, or choose another --output."
             )
 

@@ -17,11 +17,11 @@ import numpy as np
 from la_jax.checkpoints import finetuned
 from la_jax.checkpoints.orbax import quiet_orbax, restore
 from la_jax.errors import CheckpointError, OutputError
+from la_jax.evaluation.folder import Identity, differences
 from la_jax.files import atomic, cannot_write, check_writable, write_text
 from la_jax.training.recipe import LORA_SCALE
 
 Arrays = dict[str, np.ndarray]  # by path
-Identity = Mapping[str, Any]  # all that decides the weights: the base, the sets, the recipe
 
 _LOG, _STATE = "log.jsonl", "state"
 _KEPT = 2  # so that a command that has begun to read one checkpoint outlasts the next save
@@ -68,16 +68,9 @@ class RunFolder:
         if not self.last_step:
             return
         before = finetuned.read_record(self.path).section("identity").values
-        changes = [
-            f"another {name}"
-            if name in ("model", "set")
-            else f"{name} {before.get(name)}, not {now}"
-            for name, now in identity.items()
-            if before.get(name) != now
-        ]
-        if changes:
+        if changes := differences(before, identity):
             raise OutputError(
-                f"{self.path} holds a run with {'; '.join(changes)}: repeat its command to resume "
+                f"{self.path} holds a run with {changes}: repeat its command to resume "
                 f"it, or choose another --output (with --model {self.path} to train it further)."
             )
 

@@ -26,7 +26,7 @@ _STEPS = 20  # the demo model has only ever named coordinates that are multiples
 
 
 def draw_shapes(folder: str | PathLike[str], pictures: int, seed: int = 0) -> Path:
-    """Draw scenes of the demo's four shapes and a black `cross`; give the path of their COCO file."""
+    """Draw scenes of the demo's four shapes and a black `cross`; give their COCO file."""
     check_count("pictures", pictures)
     check_count("seed", seed, least=0)
     random, names = np.random.default_rng(seed), list(_COLOURS)

@@ -126,7 +126,7 @@ class Trainer:
         score = validation_score(self.locator(self._devices[0]), validation, self._feed.recipe)
         self._folder.log(self._step, validation=score)
         pictures = len(validation.pictures)
-        log.info("Step %d: validation score %.3f on %d pictures.", self._step, score, pictures)
+        log.info("Step %d: validation score %.3f (pictures: %d).", self._step, score, pictures)
 
     def _save(self) -> None:
         weights = jax.device_get(self._learner.trainable)

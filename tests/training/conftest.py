@@ -40,7 +40,7 @@ def write_tiny_model(folder):
 
 @pytest.fixture(scope="module")
 def quick_compiling():
-    """These runs are a few steps long. The environment passes the setting to subprocesses."""
+    """For programs that run only a few times. Subprocesses get it from the environment."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
         jax.config.update("jax_disable_most_optimizations", True)

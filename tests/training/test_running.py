@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -96,6 +97,12 @@ def test_a_run_that_never_saved_may_start_again_with_other_settings(short, comma
     assert "not finite" in command(*short.words, "--output", "run", "--learning-rate", 1e30).error
     assert command(*short.words, "--output", "run").status == 0
     assert_same_run("run", short.run)
+
+
+def test_slow_steps_are_saved_without_waiting_for_their_number(short, command, monkeypatch):
+    monkeypatch.setattr("la_jax.training.trainer._SAVE_SECONDS", -1)
+    assert command(*short.words, "--output", "run", "--save-every", 100).status == 0
+    assert sorted(saved_steps(Path("run"))) == [5, 6]
 
 
 def test_a_finished_run_is_left_alone_and_refuses_other_settings(short, command):
