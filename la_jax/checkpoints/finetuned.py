@@ -86,19 +86,20 @@ def describe_base(
 
 def _find_base(folder: Path, record: Fields, heirs: tuple[Path, ...]) -> Checkpoint:
     """Where it was, or else where it is if it moved along with the run."""
-    problems = []
+    problems: list[str] = []  # the most telling first
     for model, mmproj in dict.fromkeys(_places(folder, record, moved) for moved in (False, True)):
+        if os.path.isabs(model) and not os.path.exists(model):  # noqa: PTH110, PTH117
+            problems.append(f"is not at {model!r}")
+            continue
         try:
             if model == demo.NAME:  # by its path, as the warning about four shapes may be untrue
                 base = open_checkpoint(demo.MODEL)
             elif Path(model, MARKER).is_file():
                 base = read(Path(model), heirs)
-            elif Path(model).is_absolute() and not Path(model).exists():
-                raise CheckpointError(f"There is no {quoted(model)}")
             else:
                 base = open_checkpoint(model, mmproj)
         except CheckpointError as error:
-            problems.append(f"cannot be opened ({str(error).rstrip('.')})")
+            problems.insert(0, f"cannot be opened ({str(error).rstrip('.')})")
             continue
         # Hashing takes seconds, so files that were not touched are taken on trust.
         if _stamps(base) == record.get("stamps") or _digest(base) == record.get("digest"):
