@@ -21,6 +21,19 @@ def dequantize(data: UInt8[Array, "... bytes"], format: Format) -> Float[Array, 
     return values.reshape(*data.shape[:-1], -1)
 
 
+def _stored(values: Array) -> Array:
+    """`values`, written to memory on the CPU, which makes the k-quants several times faster.
+
+    Fused with the reshape that follows, their loop would not be vectorised. XLA drops barriers
+    before it fuses, but it never fuses across a conditional.
+    """
+
+    def apart(values: Array) -> Array:
+        return lax.cond(lax.optimization_barrier(True), lambda same: same, jnp.zeros_like, values)
+
+    return lax.platform_dependent(values, cpu=apart, default=lambda same: same)
+
+
 def _fields(blocks: Blocks, *sizes: int) -> list[Blocks]:
     return lax.split(blocks, sizes, axis=1)  # type: ignore[return-value]
 
@@ -37,13 +50,13 @@ def _unpack(data: Blocks, bits: int, run: int) -> Array:
     """Small integers, stored as the lowest `bits` of `run` bytes, then their next, and so on."""
     shifts = jnp.arange(0, 8, bits, dtype=jnp.uint8)[:, None]
     runs = data.reshape(len(data), -1, 1, run)
-    return ((runs >> shifts) & (2**bits - 1)).reshape(len(data), -1).astype(jnp.int32)
+    return _stored((runs >> shifts) & (2**bits - 1)).reshape(len(data), -1).astype(jnp.int32)
 
 
 def _scaled(q: Array, scales: Array, minimums: Array | None = None) -> Array:
     """Each scale, and each minimum, serves an equal share of the block."""
     values = scales[..., None] * q.reshape(*scales.shape, -1)
-    return values if minimums is None else values - minimums[..., None]
+    return _stored(values if minimums is None else values - minimums[..., None])
 
 
 def _q4_0(blocks: Blocks) -> Array:

@@ -4,6 +4,7 @@ Both work a tile at a time, so that neither a widened matrix nor all the scores 
 should fit the cache on a CPU, and keep the card busy on a GPU.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -34,16 +35,14 @@ def matmul(
     def tiled(x: Array, weight: Packed, elements: int) -> Array:
         # Tied to x, the widening can't be moved out of the decoding loop or ahead of its layer.
         x, weight = lax.optimization_barrier((x, weight))
-        tile, firsts, rest = _tiles(weight, elements)
 
-        def part(first: Array | int, count: int) -> Array:
-            return contract("ri,oi->ro", x, weight.rows(first, count), dtype)
+        def fill(out: Array, first: Array, tile: Array, _: Array) -> Array:
+            part = contract("ri,oi->ro", x, tile, dtype)
+            return lax.dynamic_update_slice_in_dim(out, part, first, axis=1)
 
-        last = part(weight.shape[0] - rest, rest)
-        if not len(firsts):
-            return last
-        parts = rearrange(lax.map(lambda first: part(first, tile), firsts), "t r o -> r (t o)")
-        return jnp.concatenate([parts, last], axis=1)
+        return _fold_tiles(
+            fill, jnp.zeros((len(x), weight.shape[0]), jnp.float32), weight, elements
+        )
 
     return _per_platform(tiled, _CPU_TILE if len(x) > 16 else _CPU_TILE_FOR_FEW_ROWS, x, weight)
 
@@ -53,16 +52,12 @@ def matmul_transposed(
 ) -> Float[Array, "rows inputs"]:
     def tiled(y: Array, weight: Packed, elements: int) -> Array:
         y, weight = lax.optimization_barrier((y, weight))
-        tile, firsts, rest = _tiles(weight, elements)
 
-        def part(first: Array | int, count: int) -> Array:
-            columns = lax.dynamic_slice_in_dim(y, first, count, axis=1)
-            return contract("ro,oi->ri", columns, weight.rows(first, count), dtype)
+        def add(total: Array, first: Array, tile: Array, is_new: Array) -> Array:
+            columns = lax.dynamic_slice_in_dim(y, first, len(tile), axis=1)
+            return total + contract("ro,oi->ri", jnp.where(is_new, columns, 0), tile, dtype)
 
-        last = part(weight.shape[0] - rest, rest)
-        if not len(firsts):
-            return last
-        return lax.scan(lambda total, first: (total + part(first, tile), None), last, firsts)[0]
+        return _fold_tiles(add, jnp.zeros((len(y), weight.shape[1]), jnp.float32), weight, elements)
 
     return _per_platform(tiled, _CPU_TILE, y, weight)
 
@@ -119,9 +114,19 @@ def _per_platform(tiled: Any, cpu_tile: int, *arguments: Any) -> Array:
     return lax.platform_dependent(*arguments, cpu=cpu, default=other)
 
 
-def _tiles(weight: Packed, elements: int) -> tuple[int, Array, int]:
-    """Rows in a tile, where each tile but the last starts, and the rows of the last."""
+def _fold_tiles(step: Callable[..., Array], start: Array, weight: Packed, elements: int) -> Array:
+    """Fold `step(carry, first_row, tile, is_new)` over the weight's rows, a tile at a time.
+
+    The last tile overlaps the one before, so that all have one shape and compile once.
+    """
     outputs, inputs = weight.shape
-    tile = max(elements // inputs // 16 * 16, 16)
-    full = (outputs - 1) // tile
-    return tile, tile * jnp.arange(full), outputs - full * tile
+    count = -(-outputs * inputs // elements)
+    size = min(-(-outputs // (16 * count)) * 16, outputs)
+
+    def body(index: Array, carry: Array) -> Array:
+        first = jnp.minimum(index * size, outputs - size)
+        return step(
+            carry, first, weight.rows(first, size), first + jnp.arange(size) >= index * size
+        )
+
+    return lax.fori_loop(0, -(-outputs // size), body, start)

@@ -189,10 +189,12 @@ void apply_tile(const Matmul& m, const TileChunk* tile, const PanelChunk* panel,
   }
 }
 
+constexpr int kTiles = kBlockOutputs / kTileOutputs;
+thread_local TileChunk decoded_tiles[kTiles][kSlabChunks];
+
 // All input rows against up to kBlockOutputs weight rows.
 template <class Format> void multiply_block(const Matmul& m, const PanelChunk* panels, int64_t from) {
-  constexpr int kTiles = kBlockOutputs / kTileOutputs;
-  static thread_local TileChunk tiles[kTiles][kSlabChunks];
+  auto* const tiles = decoded_tiles;
   const int64_t chunks = ceil_div(m.depth, kChunk);
   const int64_t slab = ceil_div(chunks, ceil_div(chunks, kSlabChunks));
   const int64_t tile_count = min<int64_t>(kTiles, ceil_div(m.outputs - from, kTileOutputs));
