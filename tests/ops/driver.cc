@@ -40,8 +40,8 @@ int main(int, char** arguments) {
       auto x = read<float>(n[1] * n[3]);
       auto weights = read<uint8_t>(n[5]);
       out.resize(n[1] * n[2]);
-      refusal = kernels->matmul({x.data(), weights.data(), out.data(), n[1], n[2], n[3], n[4], n[5]},
-                                threads);
+      refusal = kernels->matmul(
+          {x.data(), weights.data(), out.data(), n[1], n[2], n[3], n[4], n[5]}, threads);
     } else {
       auto q = read<float>(n[1] * n[3] * n[5]);
       auto k = read<float>(n[2] * n[4] * n[5]), v = read<float>(n[2] * n[4] * n[5]);

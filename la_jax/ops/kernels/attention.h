@@ -35,7 +35,9 @@ void add_products_across(const float* a, int64_t i_stride, int64_t j_stride, int
     with_constant<kFloatTileRows>(count - i, [&](auto tile) {
       Floats sums[tile.value][kVectors];
       UNROLL for (int r = 0; r < tile.value; r++) {
-        UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = keep ? out[i + r][v] * keep[v] : Floats{};
+        UNROLL for (int v = 0; v < kVectors; v++) {
+          sums[r][v] = keep ? out[i + r][v] * keep[v] : Floats{};
+        }
       }
       const float* column = a + i * i_stride;
       for (int64_t j = 0; j < depth; j++) {
@@ -61,7 +63,8 @@ void attend(const Attention& a, int64_t item, int64_t kv_head, int64_t first, in
     return (row_of(lane) * a.heads + kv_head * group + (first + lane) % group) * a.size;
   };
 
-  Floats queries[kMaxHeadSize][kVectors], sums[kMaxHeadSize][kVectors], scores[kKeysAtOnce][kVectors];
+  Floats queries[kMaxHeadSize][kVectors], sums[kMaxHeadSize][kVectors];
+  Floats scores[kKeysAtOnce][kVectors];
   Ints prefix[kVectors], start[kVectors], end[kVectors];
   int64_t seen_by_all = a.slots, seen_by_any = 0;
   for (int lane = 0; lane < kVectors * kFloats; lane++) {

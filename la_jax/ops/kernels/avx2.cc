@@ -12,7 +12,9 @@ constexpr int kTileOutputs = 6, kTileVectors = 2;  // 12 sums in 16 registers
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
 
 INLINE __m128i half_register(const void* from) { return load<__m128i>(from); }
-INLINE Shorts widen_unsigned(const void* p) { return (Shorts)_mm256_cvtepu8_epi16(half_register(p)); }
+INLINE Shorts widen_unsigned(const void* p) {
+  return (Shorts)_mm256_cvtepu8_epi16(half_register(p));
+}
 INLINE Shorts widen_signed(const void* p) { return (Shorts)_mm256_cvtepi8_epi16(half_register(p)); }
 INLINE Ints widen_shorts(const void* p) { return (Ints)_mm256_cvtepu16_epi32(half_register(p)); }
 INLINE Floats widen_halves(const void* p) { return _mm256_cvtph_ps(half_register(p)); }

@@ -12,7 +12,9 @@ constexpr int kTileOutputs = 6, kTileVectors = 4;  // 24 sums in 32 registers
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 4;
 
 INLINE __m256i half_register(const void* from) { return load<__m256i>(from); }
-INLINE Shorts widen_unsigned(const void* p) { return (Shorts)_mm512_cvtepu8_epi16(half_register(p)); }
+INLINE Shorts widen_unsigned(const void* p) {
+  return (Shorts)_mm512_cvtepu8_epi16(half_register(p));
+}
 INLINE Shorts widen_signed(const void* p) { return (Shorts)_mm512_cvtepi8_epi16(half_register(p)); }
 INLINE Ints widen_shorts(const void* p) { return (Ints)_mm512_cvtepu16_epi32(half_register(p)); }
 INLINE Floats widen_halves(const void* p) { return _mm512_cvtph_ps(half_register(p)); }
@@ -30,7 +32,9 @@ INLINE Shorts repeat_byte(uint64_t bytes, int index) {
 INLINE Floats add_pairs(Floats a, Floats b) {
   return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
 }
-INLINE Shorts repeat_lane(const void* p) { return (Shorts)_mm512_broadcast_i32x4(load<__m128i>(p)); }
+INLINE Shorts repeat_lane(const void* p) {
+  return (Shorts)_mm512_broadcast_i32x4(load<__m128i>(p));
+}
 INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // GCC copies the intrinsic's sums
   return sum;

@@ -193,7 +193,8 @@ constexpr int kTiles = kBlockOutputs / kTileOutputs;
 thread_local TileChunk decoded_tiles[kTiles][kSlabChunks];
 
 // All input rows against up to kBlockOutputs weight rows.
-template <class Format> void multiply_block(const Matmul& m, const PanelChunk* panels, int64_t from) {
+template <class Format>
+void multiply_block(const Matmul& m, const PanelChunk* panels, int64_t from) {
   auto* const tiles = decoded_tiles;
   const int64_t chunks = ceil_div(m.depth, kChunk);
   const int64_t slab = ceil_div(chunks, ceil_div(chunks, kSlabChunks));
@@ -255,7 +256,8 @@ template <class Format> const char* multiply(const Matmul& m, const Threads& thr
   const int64_t panel_count = ceil_div(m.rows, kPanelRows);
   PanelChunk* panels = scratch.get<PanelChunk>(panel_count * chunks);
   if (!panels) return "out of memory";
-  parallel_for(threads, panel_count, [&](int64_t p) { fill_panel(m, p, chunks, panels + p * chunks); });
+  parallel_for(threads, panel_count,
+               [&](int64_t p) { fill_panel(m, p, chunks, panels + p * chunks); });
   each_run([&](int64_t from, int64_t to) {
     for (; from < to; from += kBlockOutputs) multiply_block<Format>(m, panels, from);
   });

@@ -27,7 +27,9 @@ INLINE Shorts fraction_of(Shorts v, Shorts q15) {
 INLINE Shorts repeat_byte(uint64_t bytes, int index) {
   return ((Shorts)vmovl_u8(vcreate_u8(bytes)))[index] + Shorts{};
 }
-INLINE Floats add_pairs(Floats a, Floats b) { return (Floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE Floats add_pairs(Floats a, Floats b) {
+  return (Floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b);
+}
 INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
   int32x4_t low = vmlal_s16((int32x4_t)sum, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
   return (Ints)vmlal_high_s16(low, (int16x8_t)a, (int16x8_t)b);
@@ -43,7 +45,9 @@ INLINE Floats8 bytes_to_floats(uint64_t bytes) {
   typedef int8_t Bytes8 __attribute__((vector_size(8)));
   return __builtin_convertvector((Bytes8)bytes, Floats8);
 }
-INLINE Floats half_of(const Floats8& v, int half) { return load<Floats>((const float*)&v + 4 * half); }
+INLINE Floats half_of(const Floats8& v, int half) {
+  return load<Floats>((const float*)&v + 4 * half);
+}
 INLINE float largest_magnitude(Floats8 v) {
   return largest(max(magnitude(half_of(v, 0)), magnitude(half_of(v, 1))));
 }
