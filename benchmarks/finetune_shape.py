@@ -34,7 +34,7 @@ class Skill(NamedTuple):
 
 
 def ap50(locator: Locator, dataset: Dataset) -> dict[str, float]:
-    scored = evaluate(locator, dataset, classes="all", classes_per_query=1, max_new_tokens=64)
+    scored = evaluate(locator, dataset, ask_for="all", classes_per_query=1, max_new_tokens=64)
     return {name: row["coco"]["AP50"] for name, row in scored.metrics["classes"].items()}
 
 

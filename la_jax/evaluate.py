@@ -18,7 +18,7 @@ from la_jax import evaluation
 from la_jax.cli import flags
 from la_jax.cli.running import progress, run
 from la_jax.evaluation.comparison import RESAMPLES
-from la_jax.evaluation.questions import Classes, Protocol
+from la_jax.evaluation.questions import AskFor, Protocol
 
 log = logging.getLogger("la_jax.evaluate")
 
@@ -62,8 +62,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("questions").add_argument
     add(
-        "--classes",
-        choices=get_args(Classes),
+        "--ask-for",
+        choices=get_args(AskFor),
         default="present",
         help="ask each picture for the classes present in it, as the paper does, or for all, "
         "as a detector is asked (default: %(default)s)",
@@ -116,7 +116,7 @@ def _evaluate(args: argparse.Namespace) -> None:
         args.output,
         limit=args.limit,
         protocol=args.protocol,
-        classes=args.classes,
+        ask_for=args.ask_for,
         classes_per_query=args.classes_per_query,
         **flags.decoding_options(args),
     )

@@ -155,12 +155,12 @@ class Evaluation:
                 "The published COCO and LVIS figures come from another scorer than these records "
                 "get: give the standard annotation JSON with --annotations."
             )
-        if settings and has_classes and settings.classes == "present":
+        if settings and has_classes and settings.ask_for == "present":
             yield (
                 "Each picture was asked only for the classes present in it, as in the paper. "
-                "AP from present classes only is not comparable with detectors': use --classes all."
+                "AP from present classes only is not comparable with detectors': use --ask-for all."
             )
-        elif settings and settings.classes == "all":
+        elif settings and settings.ask_for == "all":
             yield f"Each picture was asked for all {len(self.dataset.classes)} classes."
         if self.dataset.layout == "lvis":
             yield "\"coco\" follows COCO's rules, which ignore LVIS's lists: it is not LVIS AP."

@@ -8,7 +8,7 @@ from la_jax.config import Options, check_choice, check_count
 from la_jax.errors import OptionError
 from la_jax.evaluation.dataset import CLASS_TASKS, Dataset, Sample
 
-Classes = Literal["present", "all"]
+AskFor = Literal["present", "all"]
 Protocol = Literal["default", "paper"]
 
 _PAPER_SAMPLING: dict[str, Any] = {
@@ -31,13 +31,13 @@ class Settings:
     """All that decides a run's answers, but for the model and the set."""
 
     protocol: Protocol = "default"
-    classes: Classes = "present"
+    ask_for: AskFor = "present"
     classes_per_query: int | None = None
     options: Options = field(default_factory=Options)
 
     def __post_init__(self) -> None:
         check_choice("protocol", self.protocol, get_args(Protocol))
-        check_choice("classes", self.classes, get_args(Classes))
+        check_choice("ask_for", self.ask_for, get_args(AskFor))
         if self.classes_per_query is not None:
             check_count("classes_per_query", self.classes_per_query)
 
@@ -46,19 +46,19 @@ class Settings:
         cls,
         dataset: Dataset,
         protocol: Protocol = "default",
-        classes: Classes = "present",
+        ask_for: AskFor = "present",
         classes_per_query: int | None = None,
         **options: Any,
     ) -> "Settings":
         """The protocol's decoding options for this set, under those that are given."""
-        if classes == "all" and not dataset.classes:
-            raise OptionError("This set has phrases, and no list of classes: leave out --classes.")
+        if ask_for == "all" and not dataset.classes:
+            raise OptionError("This set has phrases, and no list of classes: leave out --ask-for.")
         if protocol == "paper":
             short = dataset.layout in ("coco", "lvis") or all(
                 s.task == "gui" or s.from_coco for s in dataset.samples
             )
             options = _PAPER_SAMPLING | {"max_new_tokens": 4096 if short else 8192} | options
-        return cls(protocol, classes, classes_per_query, Options(**options))
+        return cls(protocol, ask_for, classes_per_query, Options(**options))
 
     def to_dict(self) -> dict[str, Any]:
         values = asdict(self)
@@ -75,7 +75,7 @@ def questions(dataset: Dataset, sample: Sample, settings: Settings | None = None
     """None, if there is nothing to ask for."""
     settings = settings or Settings()
     paper = settings.protocol == "paper"
-    ask_all = settings.classes == "all" and sample.task in CLASS_TASKS
+    ask_all = settings.ask_for == "all" and sample.task in CLASS_TASKS
     labels = dataset.classes if ask_all else sample.labels
     whole = dataset.layout in ("coco", "lvis") or sample.task == "gui" or sample.from_coco
     if paper and not whole:

@@ -44,7 +44,7 @@ def evaluate(
 ) -> Evaluation:
     """Ask a model about a set, and score it. With `output`, keep the run there and resume it.
 
-    `settings` are `limit`, `protocol`, `classes`, `classes_per_query` and the fields of `Options`.
+    `settings` are `limit`, `protocol`, `ask_for`, `classes_per_query` and the fields of `Options`.
     """
     run = Run(dataset, output, **settings)
     run.answer(locator, batch_size=batch_size, progress=progress)

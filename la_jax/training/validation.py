@@ -54,7 +54,7 @@ def validation_score(locator: "Locator", dataset: Dataset, recipe: Recipe) -> fl
         return evaluate(
             locator,
             dataset,
-            classes="all" if ask_all else "present",
+            ask_for="all" if ask_all else "present",
             classes_per_query=recipe.classes_per_query,
             max_new_tokens=budget,
         ).score

@@ -72,15 +72,15 @@ def test_present_classes_or_all(tmp_path):
     assert [prompt.classes for _, prompt, _ in model.asked] == [("cat",)]
     assert "not comparable with detectors'" in str(present).replace("\n  ", " ")
     model.asked.clear()
-    every = evaluate(model, dataset, classes="all", classes_per_query=2)
+    every = evaluate(model, dataset, ask_for="all", classes_per_query=2)
     assert [prompt.classes for _, prompt, _ in model.asked] == [("cat", "dog"), ("hen",)] * 2
     assert (present.score, every.score) == (1, pytest.approx(2 / 3))
 
 
 def test_a_set_of_phrases_has_no_list_of_classes(tmp_path):
     dataset = on_disk(tmp_path, [{"image_path": "1.png", "gt": {"it": []}}])
-    with pytest.raises(OptionError, match="--classes"):
-        Settings.choose(dataset, classes="all")
+    with pytest.raises(OptionError, match="--ask-for"):
+        Settings.choose(dataset, ask_for="all")
     assert "that match the" in questions(dataset, dataset.samples[0])[0].prompt.text
 
 

@@ -75,7 +75,7 @@ def test_nothing_else_is_mixed_in(begun, tmp_path, capsys):
     before = {path: path.read_bytes() for path in begun.iterdir()}
     flags = "--model", "missing", "--annotations", "demo", "--output", begun
     assert "mode hybrid, not slow" in refusal(capsys, *flags, "--mode", "slow")
-    assert "classes present, not all" in refusal(capsys, *flags, "--classes", "all")
+    assert "ask_for present, not all" in refusal(capsys, *flags, "--ask-for", "all")
     with pytest.raises(OutputError, match="another set"):
         evaluate(model(), DATASET.first(20), begun)
     other = model()
