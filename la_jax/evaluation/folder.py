@@ -26,13 +26,19 @@ def stamp(identity: Identity) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def differences(before: Identity, identity: Identity) -> str:
-    """In words, or empty. The set and the model are digests, which would tell nobody anything."""
-    return "; ".join(
+def check_same_run(folder: Path, before: Identity, identity: Identity, hint: str = "") -> None:
+    """Refuse to resume under anything else than before."""
+    changes = "; ".join(
+        # The set and the model are digests, which would tell nobody anything.
         f"another {name}" if name in ("set", "model") else f"{name} {before.get(name)}, not {now}"
         for name, now in identity.items()
         if before.get(name) != now
     )
+    if changes:
+        raise OutputError(
+            f"{folder} holds a run with {changes}: repeat its command to resume it, "
+            f"or choose another --output{hint}."
+        )
 
 
 class RunFolder:
@@ -62,11 +68,7 @@ class RunFolder:
         if ("protocol" in before) != ("protocol" in identity):
             kind = "a model's answers" if "protocol" in before else "predictions made elsewhere"
             raise OutputError(f"{self.path} holds {kind}: choose another --output.")
-        if changes := differences(before, identity):
-            raise OutputError(
-                f"{self.path} holds a run with {changes}: repeat its command to resume "
-                "it, or choose another --output."
-            )
+        check_same_run(self.path, before, identity)
 
     def begin(self, identity: Identity, dataset: Dataset, source: str) -> None:
         record = {

@@ -17,7 +17,7 @@ import numpy as np
 from la_jax.checkpoints import finetuned
 from la_jax.checkpoints.orbax import quiet_orbax, restore
 from la_jax.errors import CheckpointError, OutputError
-from la_jax.evaluation.folder import Identity, differences
+from la_jax.evaluation.folder import Identity, check_same_run
 from la_jax.files import atomic, cannot_write, check_writable, write_text
 from la_jax.training.recipe import LORA_SCALE
 
@@ -68,11 +68,8 @@ class RunFolder:
         if not self.last_step:
             return
         before = finetuned.read_record(self.path).section("identity").values
-        if changes := differences(before, identity):
-            raise OutputError(
-                f"{self.path} holds a run with {changes}: repeat its command to resume "
-                f"it, or choose another --output (with --model {self.path} to train it further)."
-            )
+        hint = f" (with --model {self.path} to train it further)"
+        check_same_run(self.path, before, identity, hint)
 
     def begin(self, identity: Identity, base: Mapping[str, Any]) -> None:
         """Write the marker, and forget whatever came after the latest checkpoint."""
