@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from la_jax.checkpoints import finetuned, open_checkpoint
 from la_jax.config import Precision, check_count
-from la_jax.errors import DatasetError, OptionError, TrainingError
+from la_jax.errors import DatasetError, OptionError, TrainingError, install_extra
 from la_jax.evaluation.dataset import Dataset
 from la_jax.evaluation.pictures import check_pictures
 from la_jax.evaluation.run import Progress
@@ -59,7 +59,9 @@ def train(
     for name, value in counts.items():
         check_count(name, 1 if value is None else value)
     if not (find_spec("optax") and find_spec("orbax")):
-        raise TrainingError("Fine-tuning needs optax and orbax-checkpoint: install la-jax[train].")
+        raise TrainingError(
+            f"Fine-tuning needs optax and orbax-checkpoint: {install_extra('train')}."
+        )
     if validation is not None and recipe.holdout:
         raise OptionError("There is a set for validation already: drop holdout.")
 
@@ -68,6 +70,8 @@ def train(
         dataset, validation = hold_out(dataset, recipe.holdout)
     else:
         validation = _with_pictures(validation)[0]
+    if validation is None and recipe.holdout is None:
+        log.warning("Too few pictures to hold any out: for scores, give --holdout or --validation.")
     dataset = _teaching_part(dataset)
     identity = {"set": _digest(dataset, files), **asdict(recipe)}
     identity = json.loads(json.dumps(identity, default=lambda number: number.item()))
@@ -76,10 +80,11 @@ def train(
     with folder.locked():
         folder.check(identity)
 
-        from la_jax.devices import choose_backends, find_devices
+        from la_jax.devices import check_precisions, choose_backends, find_devices
         from la_jax.training.batches import Feed
         from la_jax.training.trainer import Trainer
 
+        check_precisions(precision, vision_precision)  # before any download
         devices = find_devices(device)
         base = open_checkpoint(model, mmproj, revision)
         keep_compiled_programs()

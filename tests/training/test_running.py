@@ -14,7 +14,8 @@ import pytest
 from la_jax import demo
 from la_jax.checkpoints import open_checkpoint
 from la_jax.checkpoints.finetuned import saved_steps
-from la_jax.training import Recipe, read_log
+from la_jax.errors import OptionError, install_extra
+from la_jax.training import Recipe, read_log, read_training_set, train
 from la_jax.training.learner import learning_rates
 from tests.support import ROOT
 
@@ -107,7 +108,8 @@ def test_slow_steps_are_saved_without_waiting_for_their_number(short, command, m
 
 def test_a_finished_run_is_left_alone_and_refuses_other_settings(short, command):
     shutil.copytree(short.run, "run")
-    assert "has taken all its 6 steps" in command(*short.words, "--output", "run").err
+    said = command(*short.words, "--output", "run").err
+    assert "has taken all its 6 steps" in said and "Too few pictures to hold any out" in said
     for flags, cause in (
         (["--seed", 1], "seed 0, not 1"),
         (["--max-patches", 64], "max_patches 100, not 64"),
@@ -161,6 +163,12 @@ def test_refusals(short, command, flags, status, cause):
     assert done.status == status and cause in done.error
 
 
+@pytest.mark.parametrize("keyword", ["precision", "vision_precision"])
+def test_a_wrong_precision_is_refused_before_the_model_is_looked_for(short, tmp_path, keyword):
+    with pytest.raises(OptionError, match="half"):
+        train(tmp_path / "absent", read_training_set(short.set), tmp_path, **{keyword: "half"})
+
+
 def test_the_folder_must_be_free(short, command, tmp_path):
     with filelock.FileLock(tmp_path / ".lock"):
         assert "Another command is training" in command(*short.words, "--output", ".").error
@@ -174,7 +182,7 @@ def test_what_the_machine_lacks_is_named(short, command, monkeypatch):
         patch.setattr("la_jax.training.trainer._BYTES_PER_WEIGHT", 10**12)
         assert "the device has" in command(*short.words, "--output", "run").error
     monkeypatch.setitem(sys.modules, "optax", None)
-    assert "la-jax[train]" in command(*short.words, "--output", "run").error
+    assert install_extra("train") in command(*short.words, "--output", "run").error
 
 
 def test_the_learning_rate_rises_and_then_follows_a_cosine():
