@@ -22,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.usage = "la-jax COMMAND [flags]"
     parser.epilog = "la-jax COMMAND --help lists a command's flags."
     parser.add_argument("command", choices=list(COMMANDS), help=argparse.SUPPRESS)
+    if not words:
+        parser.error(f"give a command: {', '.join(COMMANDS)}")
     command = parser.parse_args(words[:1]).command
     return import_module(f"la_jax.{command}").main(words[1:])
 

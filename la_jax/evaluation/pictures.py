@@ -73,7 +73,7 @@ def check_pictures(dataset: Dataset) -> dict[str, Path]:
     missing = [name for name in dataset.pictures if name not in files]
     if not files:
         raise DatasetError(
-            f"None of the pictures is in {dataset.images} ({listed(missing[:3])}): "
+            f"None of the pictures is in {dataset.images.absolute()} ({listed(missing[:3])}): "
             "give their folder with --images."
         )
     problems = Findings()

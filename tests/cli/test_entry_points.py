@@ -23,7 +23,7 @@ def test_help_answers_without_jax(words):
         (["--version"], 0, __version__),
         (["detect", "--version"], 0, __version__),
         (["--help"], 0, "finetune"),
-        ([], 2, "required"),
+        ([], 2, "detect, evaluate, finetune, convert"),
         (["detetc"], 2, "invalid choice"),
     ],
 )

@@ -172,6 +172,7 @@ def test_our_own_reader_takes_the_coco_annotations(command):
     command("--input", "photos", "--classes", "cat", "dog", "--coco", "labels.json")
     dataset = read_dataset("labels.json", "photos")
     assert (len(dataset.samples), dataset.categories) == (3, {1: "cat", 2: "dog"})
+    assert "model-labelled" in dataset.notes[0]
 
 
 def test_output_replaces_stdout_and_an_older_file(command):

@@ -20,6 +20,10 @@ class _Image:
 
 
 def read_coco(document: Record, problems: Findings, notes: Findings) -> Dataset:
+    info = document.get("info")
+    if isinstance(info, dict) and info.get("model_labelled") is True:
+        labeller = repr(info.get("model", "unnamed"))
+        notes.add("The set is model-labelled, so scores show agreement with that model", labeller)
     images = _join(document, problems)
     if any(_is_grounded_caption(image) for image in images):
         return _read_captions(images, problems)
