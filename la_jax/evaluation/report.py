@@ -111,7 +111,8 @@ def _worst(scores: Scores) -> str:
         figures.append(f"<figure>{drawing}<figcaption>{caption}{details}</figcaption></figure>")
     key = '<b class="truth">annotated</b> <b class="right">right</b> <b class="false">false</b>'
     key += ' <b class="ignored">ignored</b>'
-    return f"<p>By strict mistakes at IoU 0.5. {key}</p>{_row(figures, 'pictures')}"
+    rule = "By strict mistakes at IoU 0.5. A repeated box is false, and may hide the right one."
+    return f"<p>{rule} {key}</p>{_row(figures, 'pictures')}"
 
 
 def _judged(scores: Scores, position: int) -> Iterator[tuple[Prediction, str]]:
