@@ -40,9 +40,7 @@ def matmul(
             part = contract("ri,oi->ro", x, tile, dtype)
             return lax.dynamic_update_slice_in_dim(out, part, first, axis=1)
 
-        return _fold_tiles(
-            fill, jnp.zeros((len(x), weight.shape[0]), jnp.float32), weight, elements
-        )
+        return _fold_tiles(fill, _zeros_after(x, weight.shape[0]), weight, elements)
 
     return _per_platform(tiled, _CPU_TILE if len(x) > 16 else _CPU_TILE_FOR_FEW_ROWS, x, weight)
 
@@ -57,7 +55,7 @@ def matmul_transposed(
             columns = lax.dynamic_slice_in_dim(y, first, len(tile), axis=1)
             return total + contract("ro,oi->ri", jnp.where(is_new, columns, 0), tile, dtype)
 
-        return _fold_tiles(add, jnp.zeros((len(y), weight.shape[1]), jnp.float32), weight, elements)
+        return _fold_tiles(add, _zeros_after(y, weight.shape[1]), weight, elements)
 
     return _per_platform(tiled, _CPU_TILE, y, weight)
 
@@ -92,21 +90,28 @@ def attention(
         if rows * heads * slots <= elements:
             return whole(queries, keys, values, visible).reshape(queries.shape)
 
-        def one_head(head: tuple[Array, Array, Array]) -> Array:
-            queries, keys, values = head
+        def one_head(out: Array, head: tuple[Array, ...]) -> tuple[Array, None]:
+            index, queries, keys, values = head
 
             @jax.checkpoint  # or a gradient would keep every tile's scores
             def one_row(row: tuple[Array, Array]) -> Array:
                 return whole(row[0][None], keys[:, None], values[:, None], row[1][None])[0, 0]
 
             at_once = max(elements // slots, 128) // (heads // kv_heads)
-            return lax.map(one_row, (queries, visible), batch_size=min(max(at_once, 1), rows))
+            mixed = lax.map(one_row, (queries, visible), batch_size=min(max(at_once, 1), rows))
+            return lax.dynamic_update_index_in_dim(out, mixed, index, axis=0), None
 
         by_head = rearrange(queries, "r (kv g) d -> kv r g d", kv=kv_heads)
-        out = lax.map(one_head, (by_head, keys.swapaxes(0, 1), values.swapaxes(0, 1)))
+        each = jnp.arange(kv_heads), by_head, keys.swapaxes(0, 1), values.swapaxes(0, 1)
+        out, _ = lax.scan(one_head, by_head, each)  # not lax.map: see _zeros_after
         return rearrange(out, "kv r g d -> r (kv g) d")
 
     return _per_platform(tiled, _CPU_TILE, queries, keys, values, visible)
+
+
+def _zeros_after(x: Array, columns: int) -> Array:
+    """Zeros that depend on x. On the CPU, XLA would allocate plain ones for all layers at once."""
+    return jnp.broadcast_to(0 * x[:, :1], (len(x), columns))
 
 
 def _per_platform(tiled: Any, cpu_tile: int, *arguments: Any) -> Array:
