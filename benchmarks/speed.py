@@ -55,9 +55,8 @@ def main() -> None:
         "--type", default="q8_0", choices=["q8_0", "q6_k", "q5_k", "q4_k"], help="of seeded weights"
     )
     parser.add_argument("--picture", type=Path, help="default: a synthetic one of 448x448")
-    parser.add_argument(
-        "--peer", type=Path, help="locate-anything.cpp's program, run on GGUF files"
-    )
+    parser.add_argument("--peer", type=Path, help="locate-anything.cpp's program")
+    parser.add_argument("--alone", nargs="+", type=Path, default=[], help="models without the peer")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--threads", type=int, default=estimates.cores())
     parser.add_argument("--plot", type=Path, help="also draw the result to this file")
@@ -75,8 +74,8 @@ def main() -> None:
             seeded.picture().save(picture := Path(scratch, "synthetic.png"))
             args.picture = picture
         figures = {}
-        for model in args.model:
-            peer = args.peer if model.suffix == ".gguf" else None
+        for model in *args.model, *args.alone:
+            peer = args.peer if model in args.model else None
             job = Job(model, args.picture, args.threads, budgets, peer)
             figures[model.stem] = time_job(job, args.runs)
     speed_report.print_report(figures)

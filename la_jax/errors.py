@@ -35,4 +35,4 @@ class OutputError(LaJaxError):
 
 def install_extra(name: str) -> str:
     """The remedy for a missing optional package."""
-    return f'install the {name} extra (pip install "la-jax[{name}]")'
+    return f'install the {name} extra (in the clone: pip install ".[{name}]")'

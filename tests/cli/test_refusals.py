@@ -102,7 +102,7 @@ def test_misused_flags(command, words, cause):
 
 def test_attention_without_matplotlib_names_the_extra(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    check(command("--input", "a.png", "--query", "a", "--attention", "x.png"), "la-jax[notebooks]")
+    check(command("--input", "a.png", "--query", "a", "--attention", "x.png"), ".[notebooks]")
 
 
 def test_a_full_device_is_one_line_and_a_bug_is_not(capsys):

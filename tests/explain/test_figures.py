@@ -112,7 +112,7 @@ def test_without_the_extra_arrays_work_and_views_name_it(explanation, monkeypatc
     monkeypatch.setitem(sys.modules, "anywidget", None)
     assert set(explanation._repr_mimebundle_()[0]) == {"text/plain", "image/png"}
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "la-jax[notebooks]" in explanation._repr_mimebundle_()[0]["text/plain"]
+    assert ".[notebooks]" in explanation._repr_mimebundle_()[0]["text/plain"]
     with pytest.raises(LaJaxError, match=r"matplotlib.*la-jax\[notebooks\]"):
         explanation.plot()
     assert explanation.heatmap(0).shape == (4, 7)

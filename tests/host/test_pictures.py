@@ -167,7 +167,7 @@ def test_heic_is_read_with_the_extra_and_names_it_without(tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
     monkeypatch.setattr(pictures, "_formats", pictures._formats.__wrapped__)
-    assert "la-jax[heic]" in refusal(tmp_path / "a.heic")
+    assert ".[heic]" in refusal(tmp_path / "a.heic")
 
 
 def test_folders_give_their_pictures_in_order(tmp_path):
