@@ -7,20 +7,22 @@ With no model, seeded weights of the real size are written to a temporary folder
 """
 
 import argparse
-import json
 import os
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 
 from benchmarks import limits, seeded, speed_report
-from benchmarks.process import Measured, measure
+from benchmarks.peer import run_peer
+from benchmarks.process import measure
 from la_jax import Locator, Result, prompts
 from la_jax.config import Mode
 from la_jax.conversion import convert
@@ -40,9 +42,9 @@ class Job:
     budgets: dict[Mode, int]
     peer: Path | None
 
-    def command(self, *program: object, mode: Mode) -> list[object]:
+    def command(self, program: list[object], mode: Mode, picture: Path) -> list[object]:
         """The two programs take the same flags."""
-        inputs = ["--model", self.model, "--input", self.picture, "--prompt", QUERY]
+        inputs = ["--model", self.model, "--input", picture, "--prompt", QUERY]
         return [*program, *inputs, "--mode", mode, "--threads", self.threads]
 
 
@@ -132,7 +134,7 @@ def time_warm(job: Job, locator: Locator) -> dict[str, float]:
 
 
 def time_processes(job: Job) -> dict[str, float]:
-    command = job.command(sys.executable, "-m", "la_jax.detect", mode="hybrid")
+    command = job.command([sys.executable, "-m", "la_jax.detect"], "hybrid", job.picture)
     command += ["--device", "cpu", "--max-new-tokens", job.budgets["hybrid"]]
     with tempfile.TemporaryDirectory() as cache:
         # JAX's own setting, so that only compiled programs are forgotten and not a kernel build.
@@ -145,18 +147,18 @@ def time_processes(job: Job) -> dict[str, float]:
 
 
 def time_peer(job: Job, locator: Locator, answers: dict[Mode, Result]) -> dict[str, float]:
-    """Its `info` only loads, so its warm time is what `detect` takes beyond that."""
-    load = measure([job.peer, "info", "--model", job.model]).seconds
-    runs = {mode: measure(job.command(job.peer, "detect", mode=mode)) for mode in answers}
-    for mode, run in runs.items():
-        check_same_boxes(locator, answers[mode], run)
-    figures = {f"peer {mode}": run.seconds - load for mode, run in runs.items()}
-    whole = runs["hybrid"]
-    return figures | {"peer load": load, "peer process": whole.seconds, "peer peak": whole.peak_gb}
+    """`hybrid` goes second, when the peer loads fastest: it gets the memory that `slow` freed."""
+    figures = {}
+    for mode in "slow", "hybrid":
+        run = run_peer(partial(job.command, [job.peer, "detect"], mode), job.picture)
+        check_same_boxes(locator, answers[mode], run.detections)
+        figures[f"peer {mode}"] = run.warm_seconds
+    seconds, peak, _ = run.whole
+    load = seconds - run.warm_seconds
+    return figures | {"peer load": load, "peer process": seconds, "peer peak": peak}
 
 
-def check_same_boxes(locator: Locator, ours: Result, peer: Measured) -> None:
-    found = json.loads(peer.stdout[peer.stdout.index("{") :])["detections"]
+def check_same_boxes(locator: Locator, ours: Result, found: list[dict[str, Any]]) -> None:
     # The peer reports pixels of the resized picture.
     scale = np.tile(np.divide(ours.size, resized_size(*ours.size, locator.config.vision)), 2)
     boxes = np.reshape([each["box"] for each in found], (-1, 4)) * scale
