@@ -111,6 +111,8 @@ def _reader(ocp: Any) -> Any:
             return [(await read_one([info]))[0] for info in infos]
 
     class SavedFromJax(OneByOne):
+        _array_metadata_store = None  # or newer releases warn on every read
+
         def typestr(self) -> str:
             return "jax.Array"
 

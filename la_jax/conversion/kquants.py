@@ -7,11 +7,13 @@ the grids to what a block can hold, and then give each weight the nearest level.
 Arrays are (weight in its group, group), so that NumPy's sums run along many groups at once.
 """
 
+from typing import Any
+
 import numpy as np
 from einops import rearrange
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating[Any]]
 Bytes = NDArray[np.uint8]
 
 # A first grid spans a group's range in this many more steps than the type has. Clipping the

@@ -97,7 +97,7 @@ def head_grid(image: Image.Image, maps: np.ndarray, place: np.ndarray | None, ti
         mosaic.paste(Image.alpha_composite(picture, heat), (x, y))
         for colour, share in (RULE, 1), (PART_COLOURS["picture"], shares[layer, head]):
             mosaic.paste(
-                colour, (x, y + height + 1, x + round(width * share), y + height + 1 + bar)
+                colour, (x, y + height + 1, x + round(width * float(share)), y + height + 1 + bar)
             )
         if place is not None:
             places.append(place.reshape(-1, 2) / image.size * picture.size + corner)
