@@ -2,6 +2,7 @@
 
 import json
 
+from benchmarks.finetune_shape import FLAGS as RECIPE
 from benchmarks.finetune_shape import keeps_the_old, skill
 from la_jax import detect
 from la_jax.evaluation import read_dataset
@@ -9,10 +10,7 @@ from la_jax.training import draw_shapes, read_log
 from la_jax.training.shapes import NEW_SHAPE
 from tests.support import small_gguf
 
-FLAGS = (
-    "--rank 32 --learning-rate 1.5e-3 --steps 300 --batch-size 2 --classes-per-query 1 "
-    "--absent-classes 1 --holdout 10 --validate-every 200"
-)
+FLAGS = f"{RECIPE} --steps 600 --holdout 10 --validate-every 400"
 
 
 def test_lora_learns_a_new_shape_and_keeps_the_old(command, tmp_path):
@@ -22,13 +20,14 @@ def test_lora_learns_a_new_shape_and_keeps_the_old(command, tmp_path):
     assert command(*words, *FLAGS.split()).status == 0
 
     before, after = (skill(model, held_out) for model in (base, "run"))
-    # A seventh of the benchmark's examples, which is too few to tell all crosses from triangles.
+    # Short runs vary widely with the CPU's and the compiler's rounding.
+    print(before, after)
     assert before.new < 0.05 and after.new > 0.25
     assert keeps_the_old(before, after)
     scores = {
         entry["step"]: entry["validation"] for entry in read_log("run") if "validation" in entry
     }
-    assert list(scores) == [0, 200, 300] and scores[300] > scores[0]
+    assert list(scores) == [0, 400, 600] and scores[600] > scores[0]
 
     # What detect finds with the run is a set to train on.
     words = [
