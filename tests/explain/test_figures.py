@@ -113,6 +113,6 @@ def test_without_the_extra_arrays_work_and_views_name_it(explanation, monkeypatc
     assert set(explanation._repr_mimebundle_()[0]) == {"text/plain", "image/png"}
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert ".[notebooks]" in explanation._repr_mimebundle_()[0]["text/plain"]
-    with pytest.raises(LaJaxError, match=r"matplotlib.*la-jax\[notebooks\]"):
+    with pytest.raises(LaJaxError, match=r"matplotlib.*\.\[notebooks\]"):
         explanation.plot()
     assert explanation.heatmap(0).shape == (4, 7)

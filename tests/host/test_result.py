@@ -145,7 +145,7 @@ def test_supervision_can_draw_it(parse):
 
 def test_a_missing_supervision_names_the_extra(parse, monkeypatch):
     monkeypatch.setitem(sys.modules, "supervision", None)
-    with pytest.raises(LaJaxError, match=r"la-jax\[supervision\]"):
+    with pytest.raises(LaJaxError, match=r"\.\[supervision\]"):
         parse(BOX).to_supervision()
 
 

@@ -21,7 +21,6 @@ def test_lora_learns_a_new_shape_and_keeps_the_old(command, tmp_path):
 
     before, after = (skill(model, held_out) for model in (base, "run"))
     # Short runs vary widely with the CPU's and the compiler's rounding.
-    print(before, after)
     assert before.new < 0.05 and after.new > 0.25
     assert keeps_the_old(before, after)
     scores = {
