@@ -8,12 +8,11 @@ Each job runs in a process of its own, so that the peaks are its own.
 
 import argparse
 import multiprocessing
-import resource
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
+from benchmarks.process import peak_gb
 from la_jax import Locator, prompts
 from la_jax.pictures import read_picture
 
@@ -30,7 +29,7 @@ def measure(job: str, args: argparse.Namespace) -> str:
     def vision_views() -> str:
         large = image.resize((args.vision_side, args.vision_side))
         explanation = locator.explain(large, prompt, max_new_tokens=6)
-        vision, before = explanation.vision, _peak_gigabytes()
+        vision, before = explanation.vision, peak_gb()
         views: dict[str, Callable[[], object]] = {
             "token's map": explanation.token(0).heatmap,
             "patch's maps": lambda: vision.maps((0, 0)),
@@ -38,7 +37,7 @@ def measure(job: str, args: argparse.Namespace) -> str:
             "distances": vision.distances,
         }
         times = ", ".join(f"{name} {_seconds(view):.1f} s" for name, view in views.items())
-        return f"{vision}: {times}; peak {before:.2f} GB before and {_peak_gigabytes():.2f} after"
+        return f"{vision}: {times}; peak {before:.2f} GB before and {peak_gb():.2f} after"
 
     if job == "vision":
         return vision_views()
@@ -49,18 +48,13 @@ def measure(job: str, args: argparse.Namespace) -> str:
     }[job]
     work()  # compiles
     best = min(_seconds(work) for _ in range(args.repeats))
-    return f"{job:30} {best:5.2f} s, peak {_peak_gigabytes():.2f} GB"
+    return f"{job:30} {best:5.2f} s, peak {peak_gb():.2f} GB"
 
 
 def _seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
-
-
-def _peak_gigabytes() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def main() -> None:

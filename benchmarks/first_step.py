@@ -21,13 +21,6 @@ def first_step(config: Config, params: Params, inputs: Inputs) -> dict[str, np.n
     return jax.device_get(_stages(config, params, inputs))
 
 
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    if actual.shape != expected.shape:
-        raise ValueError(f"the shapes {actual.shape} and {expected.shape} differ")
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-
-
 @jax.jit(static_argnums=0)
 def _stages(config: Config, params: Params, inputs: Inputs) -> dict[str, Array]:
     stages, state = LocateAnything(config).apply(

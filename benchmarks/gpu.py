@@ -16,7 +16,8 @@ import jax.numpy as jnp
 
 import la_jax
 from benchmarks import golden, seeded
-from benchmarks.first_step import first_step, relative_error
+from benchmarks.errors import relative_error
+from benchmarks.first_step import first_step
 from benchmarks.limits import least_seconds, step_bytes
 from benchmarks.many_queries import QUERY, tokens_per_second
 from benchmarks.tables import print_table

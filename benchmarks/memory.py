@@ -9,7 +9,6 @@ import argparse
 import itertools
 import json
 import logging
-import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +17,7 @@ import jax
 import numpy as np
 
 from benchmarks import seeded, shapes
-from benchmarks.process import measure
+from benchmarks.process import measure, peak_gb
 from benchmarks.tables import print_table
 from la_jax import Locator, demo, prompts
 from la_jax.config import Backend
@@ -63,9 +62,7 @@ def many_pictures() -> None:
     rows = []
     for done, _ in enumerate(itertools.islice(answers, 2000), 1):
         if done % 400 == 0:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            megabytes = peak * (1 if sys.platform == "darwin" else 1024) // 10**6
-            rows.append([done, megabytes, sum(compilations().values())])
+            rows.append([done, int(1000 * peak_gb()), sum(compilations().values())])
     print_table(["Pictures through ask_many", "Peak MB", "Compilations"], rows)
 
 

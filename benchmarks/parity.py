@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 import la_jax
-from benchmarks.first_step import first_step, relative_error
+from benchmarks.errors import relative_error
+from benchmarks.first_step import first_step
 from benchmarks.tables import print_table
 from la_jax import prompts
 from la_jax.config import Precision

@@ -15,6 +15,10 @@ class Measured(NamedTuple):
     stdout: str
 
 
+def peak_gb(who: int = resource.RUSAGE_SELF) -> float:
+    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
 def measure(command: Sequence[object], environment: Mapping[str, str] | None = None) -> Measured:
     # Through a small process in between, because a child starts with its parent's peak.
     between = [sys.executable, __file__, *map(str, command)]
@@ -28,8 +32,5 @@ if __name__ == "__main__":
     began = time.perf_counter()
     child = subprocess.run(sys.argv[1:], stdout=subprocess.PIPE, text=True)
     seconds = time.perf_counter() - began
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    print(
-        json.dumps([seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e9, child.stdout])
-    )
+    print(json.dumps([seconds, peak_gb(resource.RUSAGE_CHILDREN), child.stdout]))
     sys.exit(child.returncode)

@@ -1,7 +1,6 @@
 """Which devices run the model, and on which back end."""
 
 import logging
-from typing import get_args
 
 import jax
 
@@ -31,15 +30,9 @@ def find_devices(name: str | jax.Device) -> Devices:
     return (devices[int(number)],)
 
 
-def check_precisions(precision: Precision, vision_precision: Precision | None) -> None:
-    check_choice("precision", precision, get_args(Precision))
-    check_choice("vision_precision", vision_precision or precision, get_args(Precision))
-
-
 def choose_backends(
     config: Config, device: jax.Device, precision: Precision, vision_precision: Precision
 ) -> Config:
-    check_precisions(precision, vision_precision)
     tuned = _tuned(config, device) if "tuned" in (precision, vision_precision) else "reference"
     backends: dict[Precision, Backend] = {"tuned": tuned, "exact": "reference"}
     return config.with_backend(backends[precision], backends[vision_precision])

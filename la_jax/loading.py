@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple, get_args
 
 import jax
 import ml_dtypes
@@ -12,8 +13,8 @@ from flax.traverse_util import unflatten_dict
 
 from la_jax.checkpoints import Checkpoint, open_checkpoint
 from la_jax.checkpoints.reading import release
-from la_jax.config import DEFAULT_MODEL, Config, Precision
-from la_jax.devices import check_precisions, choose_backends, find_devices, free_bytes
+from la_jax.config import DEFAULT_MODEL, Config, Precision, check_choice, check_count
+from la_jax.devices import Devices, choose_backends, find_devices, free_bytes
 from la_jax.formats import Format, Tensor
 from la_jax.ops.api import operand_type
 from la_jax.ops.weights import Adapted, Packed, Params, unpack
@@ -22,6 +23,12 @@ from la_jax.tokenizer import Tokenizer
 Source = str | os.PathLike[str]
 
 _WORKING_BYTES = 4 * 2**30  # left on a card for activations and caches
+
+
+class Opened(NamedTuple):
+    checkpoint: Checkpoint
+    config: Config  # the checkpoint's, with the user's choices
+    devices: Devices
 
 
 def load(
@@ -37,11 +44,33 @@ def load(
 
     Matrices stay packed as their file has them; `unpack` makes plain arrays of them.
     """
-    check_precisions(precision, vision_precision)  # before any download
-    target = find_devices(device)[0]
+    checkpoint, config, devices = open_model(
+        model, mmproj, revision, precision, vision_precision, device
+    )
+    return config, place(checkpoint, config, devices[0]), checkpoint.tokenizer
+
+
+def open_model(
+    model: Source,
+    mmproj: Source | None,
+    revision: str | None,
+    precision: Precision,
+    vision_precision: Precision | None,
+    device: str | jax.Device,
+    max_patches: int | None = None,
+) -> Opened:
+    """Checks every choice first, because opening may download gigabytes."""
+    vision_precision = vision_precision or precision
+    check_choice("precision", precision, get_args(Precision))
+    check_choice("vision_precision", vision_precision, get_args(Precision))
+    if max_patches is not None:
+        check_count("max_patches", max_patches)
+    devices = find_devices(device)
     checkpoint = open_checkpoint(model, mmproj, revision)
-    config = choose_backends(checkpoint.config, target, precision, vision_precision or precision)
-    return config, place(checkpoint, config, target), checkpoint.tokenizer
+    config = choose_backends(checkpoint.config, devices[0], precision, vision_precision)
+    if max_patches is not None:
+        config = replace(config, vision=replace(config.vision, max_patches=int(max_patches)))
+    return Opened(checkpoint, config, devices)
 
 
 def place(checkpoint: Checkpoint, config: Config, device: jax.Device) -> Params:

@@ -1,25 +1,16 @@
 """The object that users hold: a loaded model that answers questions about pictures."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 
 from la_jax import prompts
-from la_jax.checkpoints import open_checkpoint
-from la_jax.config import (
-    DEFAULT_MODEL,
-    Config,
-    Options,
-    Precision,
-    Template,
-    check_count,
-)
-from la_jax.devices import check_precisions, choose_backends, describe, find_devices
+from la_jax.config import DEFAULT_MODEL, Config, Options, Precision, Template
+from la_jax.devices import describe, find_devices
 from la_jax.errors import LaJaxError
-from la_jax.loading import Source, place
+from la_jax.loading import Source, open_model, place
 from la_jax.ops.weights import Params
 from la_jax.pictures import Picture, path_of, read_picture
 from la_jax.prompts import Prompt
@@ -68,16 +59,12 @@ class Locator:
         max_patches: int | None = None,
     ) -> "Locator":
         """Open `demo`, a file, a folder or a Hub id, and keep compiled programs on disk."""
-        # Before a download of gigabytes, not after it.
-        check_precisions(precision, vision_precision)
-        check_count("max_patches", 1 if max_patches is None else max_patches)
-        first = find_devices(device)[0]
-        checkpoint = open_checkpoint(model, mmproj, revision)
+        checkpoint, config, devices = open_model(
+            model, mmproj, revision, precision, vision_precision, device, max_patches
+        )
         keep_compiled_programs()
-        config = choose_backends(checkpoint.config, first, precision, vision_precision or precision)
-        if max_patches is not None:
-            config = replace(config, vision=replace(config.vision, max_patches=int(max_patches)))
-        locator = cls(config, place(checkpoint, config, first), checkpoint.tokenizer, device=device)
+        params = place(checkpoint, config, devices[0])
+        locator = cls(config, params, checkpoint.tokenizer, device=device)
         locator.files = checkpoint.files
         return locator
 

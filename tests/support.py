@@ -1,10 +1,9 @@
-"""Where the test data lives, and how arrays are compared."""
+"""Where the test data lives."""
 
 import json
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -29,9 +28,3 @@ def small_gguf(name):
 def read_jsonl(path):
     with path.open(encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
-
-
-def relative_error(actual, expected):
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    assert actual.shape == expected.shape
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

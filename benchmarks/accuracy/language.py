@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from benchmarks.accuracy import smollm
-from benchmarks.accuracy.report import EXACT_BOUND, NOISE, Report, relative_error
+from benchmarks.accuracy.report import EXACT_BOUND, NOISE, Report
 from benchmarks.accuracy.schemes import GGML, pack, rounding_inputs
 from benchmarks.accuracy.smollm import Floats, Model
 from benchmarks.accuracy.stepping import logits_in_steps
+from benchmarks.errors import relative_error
+from benchmarks.tables import print_table
 from la_jax.config import Backend
 from la_jax.formats import Format
 from la_jax.ops.weights import Params, unpack
@@ -45,7 +47,7 @@ def measure(report: Report, formats: Sequence[Format]) -> None:
         fitting = models[model.config.width % format.block_weights > 0]
         distances = _compare(report, fitting, format, expected)
         rows += [[format.name, name, *distance.cells()] for name, distance in distances.items()]
-    report.table(["Weights", "Error of", "Mean KL", "Worst token's KL", "Top-1 agreement"], rows)
+    print_table(["Weights", "Error of", "Mean KL", "Worst token's KL", "Top-1 agreement"], rows)
 
 
 def _compare(report: Report, model: Model, format: Format, original: Floats) -> dict[str, Distance]:

@@ -11,7 +11,9 @@ from PIL import Image
 
 from benchmarks.accuracy import dinov2
 from benchmarks.accuracy.dinov2 import Dinov2, Operation, Pixels
-from benchmarks.accuracy.report import EXACT_BOUND, NOISE, Report, relative_error
+from benchmarks.accuracy.report import EXACT_BOUND, NOISE, Report
+from benchmarks.errors import relative_error
+from benchmarks.tables import print_table
 from la_jax.config import Backend
 
 _BACKENDS: tuple[Backend, ...] = ("native", "bfloat16")
@@ -62,4 +64,4 @@ def _tabulate(report: Report, title: str, errors: Errors) -> None:
         ratio = np.max(table[:, 0] / table[:, 1:].min(axis=1))
         report.at_most(f"The error of `tuned` over that of bfloat16 ({name})", ratio, NOISE)
         rows.append([name, *(f"{error:.1e}" for error in table.mean(axis=0)), f"{ratio:.2g}"])
-    report.table([title, *_COLUMNS[: table.shape[1]], "Worst ratio"], rows)
+    print_table([title, *_COLUMNS[: table.shape[1]], "Worst ratio"], rows)

@@ -10,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from la_jax.checkpoints import finetuned, open_checkpoint
+from la_jax.checkpoints import finetuned
 from la_jax.config import Precision, check_count
 from la_jax.errors import DatasetError, OptionError, TrainingError, install_extra
 from la_jax.evaluation.dataset import Dataset
@@ -80,19 +80,16 @@ def train(
     with folder.locked():
         folder.check(identity)
 
-        from la_jax.devices import check_precisions, choose_backends, find_devices
+        from la_jax.loading import open_model
         from la_jax.training.batches import Feed
         from la_jax.training.trainer import Trainer
 
-        check_precisions(precision, vision_precision)  # before any download
-        devices = find_devices(device)
-        base = open_checkpoint(model, mmproj, revision)
+        base, config, devices = open_model(
+            model, mmproj, revision, precision, vision_precision, device, max_patches
+        )
         keep_compiled_programs()
-        config = choose_backends(base.config, devices[0], precision, vision_precision or precision)
-        limit = int(max_patches or config.vision.max_patches)
-        config = replace(config, vision=replace(config.vision, max_patches=limit))
         record = finetuned.describe_base(base, model, mmproj, folder.path)
-        identity |= {"model": record["digest"], "max_patches": limit}
+        identity |= {"model": record["digest"], "max_patches": config.vision.max_patches}
         folder.check(identity)
         feed = Feed(dataset, files, config, base.tokenizer, recipe)
         trainer = Trainer(base, feed, devices, folder)

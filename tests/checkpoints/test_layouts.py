@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from benchmarks.errors import relative_error
 from la_jax.checkpoints import huggingface, open_checkpoint
 from la_jax.checkpoints.gguf_file import read_gguf
 from la_jax.checkpoints.names import EMBEDDING, HEAD, tensor_table
@@ -25,7 +26,7 @@ from tests.checkpoints.helpers import (
     rewrite_gguf,
     set_json,
 )
-from tests.support import ROOT, reference, relative_error
+from tests.support import ROOT, reference
 
 
 @pytest.fixture(scope="module")

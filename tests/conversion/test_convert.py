@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from benchmarks.errors import relative_error
 from la_jax.checkpoints import open_checkpoint
 from la_jax.checkpoints.gguf_file import read_gguf
 from la_jax.checkpoints.names import HEAD
@@ -28,7 +29,7 @@ from tests.checkpoints.helpers import (
     refusal,
     set_json,
 )
-from tests.support import ROOT, relative_error, small_gguf
+from tests.support import ROOT, small_gguf
 
 UP = "language/layer_1/mlp/up/weight"
 

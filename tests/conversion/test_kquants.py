@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from benchmarks.errors import relative_error
 from la_jax.conversion import kquants
 from la_jax.formats import Format, Tensor
-from tests.support import relative_error
 
 # With an even grid over a group of normal weights, each further bit halves the error.
 BOUNDS = {Format.Q4_K: 0.075, Format.Q5_K: 0.038, Format.Q6_K: 0.018}

@@ -4,10 +4,11 @@ import sys
 import numpy as np
 import pytest
 
+from benchmarks.errors import relative_error
 from la_jax import Locator, prompts
 from la_jax.errors import OptionError, PictureError, PromptError
 from la_jax.explain import replay, without_heads
-from tests.support import SCENES, relative_error, small_gguf
+from tests.support import SCENES, small_gguf
 
 SAMPLED = {"temperature": 1.5, "top_p": 0.99, "repetition_penalty": 1.1, "seed": 3}
 

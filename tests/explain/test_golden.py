@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from benchmarks.errors import relative_error
 from la_jax.explain import compare_layers
-from tests.support import DATA, SCENES, relative_error
+from tests.support import DATA, SCENES
 
 BOUND = 2e-5
 

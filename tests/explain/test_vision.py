@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.errors import relative_error
 from la_jax.explain import VisionAttention, vision
 from la_jax.explain.capture import Tower
-from tests.support import relative_error
 
 
 @pytest.fixture(scope="module")

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 import la_jax
+from benchmarks.errors import relative_error
 from benchmarks.first_step import first_step
 from la_jax.image import to_patches
 from la_jax.model.moonvit import resized_table
-from tests.support import DATA, SCENES, relative_error
+from tests.support import DATA, SCENES
 
 INPUTS = {"prompt", "prompt_ids", "patches", "grid"}
 ATTENTION = {"vision_attention", "lm_attention"}  # checked where they are captured, in explain/

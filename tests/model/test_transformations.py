@@ -9,12 +9,13 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import la_jax
+from benchmarks.errors import relative_error
 from la_jax.checkpoints.names import tensor_table
 from la_jax.formats import Format
 from la_jax.ops.api import matmul
 from la_jax.ops.weights import Packed
 from tests.ops.cases import random_tensor
-from tests.support import DATA, DEMO, read_jsonl, relative_error, small_gguf
+from tests.support import DATA, DEMO, read_jsonl, small_gguf
 
 RUN = next(
     run

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.errors import relative_error
 from la_jax.formats import Format, Tensor
 from la_jax.ops import compiler, native, portable
 from la_jax.ops.weights import Packed
@@ -25,7 +26,6 @@ from tests.ops.cases import (
     matmul_case,
     random_tensor,
 )
-from tests.support import relative_error
 
 CPU = jax.devices("cpu")[0]
 NATIVE_FORMATS = [format for format in Format if format in native.FORMATS]

@@ -10,11 +10,11 @@ from flax.traverse_util import unflatten_dict
 
 from benchmarks.accuracy.schemes import int8_blocks, pack, rounding_inputs
 from benchmarks.accuracy.stepping import logits_in_steps
+from benchmarks.errors import relative_error
 from la_jax.config import LanguageConfig
 from la_jax.conversion.stream import encode
 from la_jax.formats import Format, Tensor
 from la_jax.ops import native
-from tests.support import relative_error
 
 CONFIG = LanguageConfig(
     layers=1,
