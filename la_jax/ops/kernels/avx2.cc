@@ -12,10 +12,7 @@ constexpr int kTileOutputs = 6, kTileVectors = 2;  // 12 sums in 16 registers
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
 
 INLINE __m128i half_register(const void* from) { return load<__m128i>(from); }
-INLINE Shorts widen_unsigned(const void* p) {
-  return (Shorts)_mm256_cvtepu8_epi16(half_register(p));
-}
-INLINE Shorts widen_signed(const void* p) { return (Shorts)_mm256_cvtepi8_epi16(half_register(p)); }
+INLINE Shorts load_groups(const uint8_t* p, int) { return load<Shorts>(p); }
 INLINE Ints widen_shorts(const void* p) { return (Ints)_mm256_cvtepu16_epi32(half_register(p)); }
 INLINE Floats widen_halves(const void* p) { return _mm256_cvtph_ps(half_register(p)); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm256_cvtps_epi32(v); }
@@ -25,18 +22,30 @@ INLINE Shorts narrow(Ints low, Ints high) {
 INLINE Shorts fraction_of(Shorts v, Shorts q15) {
   return (Shorts)_mm256_mulhrs_epi16((__m256i)v, (__m256i)q15);
 }
-INLINE Shorts repeat_byte(uint64_t bytes, int index) {
-  return (Shorts)_mm256_shuffle_epi8(_mm256_set1_epi64x(bytes), _mm256_set1_epi16(index - 0x8000));
-}
 INLINE Floats add_pairs(Floats a, Floats b) { return _mm256_hadd_ps(a, b); }
 INLINE Shorts repeat_lane(const void* p) {
   return (Shorts)_mm256_broadcastsi128_si256(half_register(p));
 }
+INLINE Ints products(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
-  Ints products;  // in one piece, or GCC hoists the products and spills the sums
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+  Ints pairs;  // in one piece, or GCC hoists the products and spills the sums
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(a), "xm"(b));
   return sum;
 }
+
+// Kept in memory, from where a broadcast costs no shuffle.
+template <int kSpan> struct Spread {
+  INLINE explicit Spread(__m256 eight) {
+    store(values, eight);
+    asm("" : "+m"(values));
+  }
+  INLINE Ints operator[](int at) const {
+    __m256i low = _mm256_set1_epi32(values[at / kSpan]);
+    if (kSpan == 32) return (Ints)low;
+    return (Ints)_mm256_blend_epi32(low, _mm256_set1_epi32(values[(at + 16) / kSpan]), 0xf0);
+  }
+  alignas(32) int32_t values[8];
+};
 
 }  // namespace
 }  // namespace la_jax

@@ -12,10 +12,11 @@ constexpr int kTileOutputs = 6, kTileVectors = 4;  // 24 sums in 32 registers
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 4;
 
 INLINE __m256i half_register(const void* from) { return load<__m256i>(from); }
-INLINE Shorts widen_unsigned(const void* p) {
-  return (Shorts)_mm512_cvtepu8_epi16(half_register(p));
+INLINE Shorts load_groups(const uint8_t* p, int stride) {
+  if (stride == 32) return load<Shorts>(p);
+  __m512i twice = _mm512_broadcast_i64x4(half_register(p));
+  return (Shorts)(stride ? _mm512_inserti64x4(twice, half_register(p + stride), 1) : twice);
 }
-INLINE Shorts widen_signed(const void* p) { return (Shorts)_mm512_cvtepi8_epi16(half_register(p)); }
 INLINE Ints widen_shorts(const void* p) { return (Ints)_mm512_cvtepu16_epi32(half_register(p)); }
 INLINE Floats widen_halves(const void* p) { return _mm512_cvtph_ps(half_register(p)); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm512_cvtps_epi32(v); }
@@ -26,19 +27,26 @@ INLINE Shorts narrow(Ints low, Ints high) {
 INLINE Shorts fraction_of(Shorts v, Shorts q15) {
   return (Shorts)_mm512_mulhrs_epi16((__m512i)v, (__m512i)q15);
 }
-INLINE Shorts repeat_byte(uint64_t bytes, int index) {
-  return (Shorts)_mm512_shuffle_epi8(_mm512_set1_epi64(bytes), _mm512_set1_epi16(index - 0x8000));
-}
 INLINE Floats add_pairs(Floats a, Floats b) {
   return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
 }
 INLINE Shorts repeat_lane(const void* p) {
   return (Shorts)_mm512_broadcast_i32x4(load<__m128i>(p));
 }
+INLINE Ints products(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // GCC copies the intrinsic's sums
   return sum;
 }
+
+template <int kSpan> struct Spread {
+  INLINE explicit Spread(__m256 eight) : values(_mm512_castsi256_si512((__m256i)eight)) {}
+  INLINE Ints operator[](int at) const {
+    const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (Ints)_mm512_permutexvar_epi32((__m512i)((at + 4 * lanes) / kSpan), values);
+  }
+  __m512i values;
+};
 
 }  // namespace
 }  // namespace la_jax

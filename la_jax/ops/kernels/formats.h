@@ -14,9 +14,16 @@ constexpr float kWeightRange = 4096;
 // The factor that takes `peak` to `range`; finite even for a peak of zero.
 INLINE float gain_to(float range, float peak) { return range / max(peak, 1e-30f); }
 
-INLINE Shorts shift_right(Shorts v, int bits) {
+// Shifts right by `bits`, or left if that is negative. A register that holds a second group of 32
+// bytes shifts it `more`, in the same direction.
+INLINE Shorts shift_groups(Shorts v, int bits, int more) {
   typedef uint16_t Unsigned __attribute__((vector_size(kBytes)));
-  return (Shorts)((Unsigned)v >> bits);
+  if constexpr (kBytes > 32) {
+    Unsigned each = {};
+    UNROLL for (int i = 0; i < kShorts; i++) each[i] = abs(bits + i / 16 * more);
+    return (Shorts)(bits < 0 ? (Unsigned)v << each : (Unsigned)v >> each);
+  }
+  return (Shorts)(bits < 0 ? (Unsigned)v << -bits : (Unsigned)v >> bits);
 }
 
 // Rounds a chunk of floats, given by read(offset), after multiplying by `gain`.
@@ -38,42 +45,26 @@ template <class Read> INLINE float chunk_peak(Read read) {
 // One chunk of a lone input row, in the forms that the formats multiply by.
 struct alignas(64) RowChunk {
   float floats[kChunk];
-  int16_t values[kChunk];
-  Floats8 group_sums;  // of each 32 values, times the unit
+  int16_t values[kChunk];  // evens first
+  Floats8 group_sums;      // of each 32 floats
   float unit;
 };
 
 // A dot product whose lanes are yet to be added up.
 struct RowSum {
-  Floats lanes = {};
+  INLINE RowSum() {  // one by one, or GCC clears them in memory
+    UNROLL for (Floats& each : lanes) each = Floats{};
+  }
+  INLINE float value() const {
+    return total((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])) + total(groups);
+  }
+  Floats lanes[4];  // several, to shorten the chain of dependent additions
   Floats8 groups = {};
-};
-
-class Products {
- public:
-  INLINE explicit Products(const RowChunk& x) : x_(x) {}
-  INLINE void add(int at, Shorts weights) {
-    Ints& sum = sums_[at / 32 % 2];  // two, to halve the chain of dependent additions
-    sum = add_products(sum, weights, load<Shorts>(x_.values + at));
-  }
-  INLINE Floats times(float unit) { return to_floats(sums_[0] + sums_[1]) * (unit * x_.unit); }
-
- private:
-  const RowChunk& x_;
-  Ints sums_[2] = {};
-};
-
-// For the formats that have no shorter way to a dot product than decoding.
-template <class Format> struct DecodingDot {
-  static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
-    Products products(x);
-    float unit = Format::decode(bytes, [&](int at, Shorts w) { products.add(at, w); });
-    sum.lanes += products.times(unit);
-  }
 };
 
 template <int kItemBytes, Floats (*kRead)(const void*)> struct FloatFormat {
   static constexpr int kBlockWeights = 1, kBlockBytes = kItemBytes;
+  static constexpr bool kEvensFirst = false;
   template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
     auto read = [bytes](int at) { return kRead(bytes + at * kItemBytes); };
     float peak = chunk_peak(read);
@@ -81,11 +72,9 @@ template <int kItemBytes, Floats (*kRead)(const void*)> struct FloatFormat {
     return peak * (1 / kWeightRange);
   }
   static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
-    Floats sums[4] = {};
     UNROLL for (int at = 0; at < kChunk; at += kFloats) {
-      sums[at / kFloats % 4] += kRead(bytes + at * kItemBytes) * load<Floats>(x.floats + at);
+      sum.lanes[at / kFloats % 4] += kRead(bytes + at * kItemBytes) * load<Floats>(x.floats + at);
     }
-    sum.lanes += (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 };
 INLINE Floats widen_bfloats(const void* p) { return (Floats)(widen_shorts(p) << 16); }
@@ -93,54 +82,79 @@ using F32 = FloatFormat<4, load<Floats>>;
 using F16 = FloatFormat<2, widen_halves>;
 using BF16 = FloatFormat<2, widen_bfloats>;
 
-// Blocks of a float16 scale and 32 int8. Each scale becomes a fraction of the chunk's largest.
-struct Q8_0 : DecodingDot<Q8_0> {
-  static constexpr int kBlockWeights = 32, kBlockBytes = 34;
-  template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
-    Floats8 scales = read_halves<kBlockBytes>(bytes);
-    float peak = largest_magnitude(scales);
-    Factors fractions(scales * gain_to(4096, peak));  // 4096 / 32768 of 256 q is 32 q
-    UNROLL for (int at = 0; at < kChunk; at += kShorts) {
-      Shorts q = widen_signed(bytes + at / 32 * kBlockBytes + 2 + at % 32);
-      emit(at, fraction_of(q << 8, fractions[at / 32]));
-    }
-    return peak * (1.0f / 32);
+// The quantized formats have a code for each weight and a scale for each group. `codes(bytes, at)`
+// gives a register of them, a signed byte each. Moving those to the top of an int16 is cheaper than
+// widening them, but parts the even ones from the odd: so the inputs are put in that order too.
+struct Quantized {
+  static constexpr bool kEvensFirst = true;
+  static INLINE Shorts evens(Shorts codes) { return codes << 8; }
+  static INLINE Shorts odds(Shorts codes) { return codes & -256; }
+
+  // Emits code * step / 128 - offset.
+  template <class Emit>
+  static INLINE void emit_scaled(int at, Shorts codes, Ints step, Ints offset, Emit emit) {
+    emit(at, fraction_of(evens(codes), (Shorts)step) - (Shorts)offset);
+    emit(at + kShorts, fraction_of(odds(codes), (Shorts)step) - (Shorts)offset);
+  }
+
+  // Adds 256 * code * input * scale. A lane has four products, which an int32 just holds.
+  static INLINE void add_scaled(int at, Shorts codes, Ints scale, const RowChunk& x, RowSum& sum) {
+    Ints lanes = products(evens(codes), load<Shorts>(x.values + at));
+    lanes = add_products(lanes, odds(codes), load<Shorts>(x.values + at + kShorts));
+    sum.lanes[at / kBytes % 4] += to_floats(lanes) * (Floats)scale;
   }
 };
 
-// Q4_K and Q5_K: weight = d * scale * q - dmin * minimum, with eight 6-bit scales and minimums.
-template <int kBits> struct OffsetKQuant {
+// Blocks of a float16 scale and 32 int8. Each scale becomes a fraction of the chunk's largest.
+struct Q8_0 : Quantized {
+  static constexpr int kBlockWeights = 32, kBlockBytes = 34;
+  static INLINE Shorts codes(const uint8_t* bytes, int at) {
+    return load_groups(bytes + at / 32 * kBlockBytes + 2 + at % 32, kBlockBytes);
+  }
+
+  template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
+    Floats8 scales = read_halves<kBlockBytes>(bytes);
+    float peak = largest_magnitude(scales);
+    Spread<32> steps(paired_shorts(scales * gain_to(32 * 128, peak)));
+    UNROLL for (int at = 0; at < kChunk; at += kBytes) {
+      emit_scaled(at, codes(bytes, at), steps[at], Ints{}, emit);
+    }
+    return peak * (1.0f / 32);
+  }
+
+  static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
+    Spread<32> scales(read_halves<kBlockBytes>(bytes) * x.unit);
+    UNROLL for (int at = 0; at < kChunk; at += kBytes) {
+      add_scaled(at, codes(bytes, at), scales[at], x, sum);
+    }
+  }
+};
+
+// Q4_K and Q5_K: weight = d * scale * code - dmin * minimum, with eight 6-bit scales and minimums.
+template <int kBits> struct OffsetKQuant : Quantized {
   static constexpr int kBlockWeights = 256, kBlockBytes = 16 + 32 * kBits;
   struct Header {
     INLINE explicit Header(const uint8_t* bytes) : d(read_half(bytes)), dmin(read_half(bytes + 2)) {
       uint64_t a = load<uint32_t>(bytes + 4), b = load<uint32_t>(bytes + 8);
       uint64_t c = load<uint32_t>(bytes + 12);
-      scales = (a & 0x3f3f3f3f) | ((c & 0x0f0f0f0f) | (a >> 2 & 0x30303030)) << 32;
-      minimums = (b & 0x3f3f3f3f) | ((c >> 4 & 0x0f0f0f0f) | (b >> 2 & 0x30303030)) << 32;
+      scales = bytes_to_floats((a & 0x3f3f3f3f) | ((c & 0x0f0f0f0f) | (a >> 2 & 0x30303030)) << 32);
+      minimums =
+          bytes_to_floats((b & 0x3f3f3f3f) | ((c >> 4 & 0x0f0f0f0f) | (b >> 2 & 0x30303030)) << 32);
     }
     float d, dmin;
-    uint64_t scales, minimums;
+    Floats8 scales, minimums;
   };
 
-  template <class Emit> static INLINE void each_q(const uint8_t* bytes, Emit emit) {
-    const uint8_t* nibbles = bytes + kBlockBytes - 128;
-    UNROLL for (int group = 0; group < 8; group += 2) {
-      UNROLL for (int at = 0; at < 32; at += kShorts) {
-        Shorts both = widen_unsigned(nibbles + 16 * group + at);
-        Shorts low = both & 15, high = shift_right(both, 4);
-        if constexpr (kBits == 5) {
-          Shorts fifth = widen_unsigned(bytes + 16 + at) << 4;
-          low |= shift_right(fifth, group) & 16;
-          high |= shift_right(fifth, group + 1) & 16;
-        }
-        emit(32 * group + at, low);
-        emit(32 * group + 32 + at, high);
-      }
-    }
+  static INLINE Shorts codes(const uint8_t* bytes, int at) {
+    const int group = at / 32;
+    Shorts nibbles = load_groups(bytes + kBlockBytes - 128 + group / 2 * 32 + at % 32, 0);
+    Shorts low = shift_groups(nibbles, group % 2 * 4, 4) & 0x0f0f;
+    if (kBits == 4) return low;
+    return low | (shift_groups(load_groups(bytes + 16 + at % 32, 0), group - 4, 1) & 0x1010);
   }
 
   template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
-    // The unit is a whole fraction of d, which keeps scale * q exact, unless the minimums need
+    // The unit is a whole fraction of d, which keeps scale * code exact, unless the minimums need
     // more room: then it covers both terms, whatever their signs.
     const Header h(bytes);
     float unit = h.d * (1.0f / (64 >> kBits));
@@ -148,46 +162,57 @@ template <int kBits> struct OffsetKQuant {
       unit = __builtin_fabsf(unit) + __builtin_fabsf(h.dmin) * (1.0f / 64);
     }
     float gain = gain_to(1, unit);
-    Factors steps(bytes_to_floats(h.scales) * (h.d * gain));
-    Factors offsets(bytes_to_floats(h.minimums) * (h.dmin * gain));
-    each_q(bytes, [&](int at, Shorts q) { emit(at, q * steps[at / 32] - offsets[at / 32]); });
+    Spread<32> steps(paired_shorts(h.scales * (128 * h.d * gain)));
+    Spread<32> offsets(paired_shorts(h.minimums * (h.dmin * gain)));
+    UNROLL for (int at = 0; at < kChunk; at += kBytes) {
+      emit_scaled(at, codes(bytes, at), steps[at], offsets[at], emit);
+    }
     return unit;
   }
 
   // The minimums meet each group's sum of inputs, and never the single weights.
   static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
     const Header h(bytes);
-    Products products(x);
-    each_q(bytes, [&](int at, Shorts q) { products.add(at, q * repeat_byte(h.scales, at / 32)); });
-    sum.lanes += products.times(h.d);
-    sum.groups -= bytes_to_floats(h.minimums) * h.dmin * x.group_sums;
+    Spread<32> scales(h.scales * (h.d * x.unit));
+    UNROLL for (int at = 0; at < kChunk; at += kBytes) {
+      add_scaled(at, codes(bytes, at), scales[at], x, sum);
+    }
+    sum.groups -= h.minimums * h.dmin * x.group_sums;
   }
 };
 using Q4_K = OffsetKQuant<4>;
 using Q5_K = OffsetKQuant<5>;
 
-// Weight = d * scale * (q - 32), with an int8 scale for every 16. The product fits as it is.
-struct Q6_K : DecodingDot<Q6_K> {
+// Weight = d * scale * code, with an int8 scale for every 16. That product fits as it is.
+struct Q6_K : Quantized {
   static constexpr int kBlockWeights = 256, kBlockBytes = 210;
+  static INLINE Shorts codes(const uint8_t* bytes, int at) {
+    const int half = at / 128, group = at / 32 % 4;
+    Shorts nibbles = load_groups(bytes + 64 * half + at % 64, 32);
+    Shorts tops = load_groups(bytes + 128 + 32 * half + at % 32, 0);
+    Shorts stored = (shift_groups(nibbles, group / 2 * 4, 0) & 0x0f0f) |
+                    (shift_groups(tops, 2 * group - 4, 2) & 0x3030);
+    return (Shorts)((Bytes)stored - 32);
+  }
+  static INLINE Floats8 scales(const uint8_t* bytes, int half) {
+    return bytes_to_floats(load<uint64_t>(bytes + 192 + 8 * half));
+  }
+
   template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
-    Factors first(bytes_to_floats(load<uint64_t>(bytes + 192)));
-    Factors second(bytes_to_floats(load<uint64_t>(bytes + 200)));
-    Shorts lane = {};
-    UNROLL for (int i = 0; i < kShorts; i++) lane[i] = i;
-    UNROLL for (int half = 0; half < 2; half++) {
-      const Factors& scales = half ? second : first;
-      UNROLL for (int at = 0; at < 128; at += kShorts) {
-        int quarter = at / 32;
-        Shorts low = widen_unsigned(bytes + 64 * half + at % 64);
-        Shorts high = widen_unsigned(bytes + 128 + 32 * half + at % 32) << 4;
-        Shorts q = (quarter < 2 ? low & 15 : shift_right(low, 4)) |
-                   (shift_right(high, 2 * quarter) & 48);
-        Shorts scale = scales[at / 16];
-        if constexpr (kShorts > 16) scale = lane < 16 ? scale : scales[at / 16 + 1];
-        emit(128 * half + at, (q - 32) * scale);
-      }
+    auto of_half = [=](int half) { return Spread<16>(paired_shorts(scales(bytes, half) * 128)); };
+    const Spread<16> steps[] = {of_half(0), of_half(1)};
+    UNROLL for (int at = 0; at < kChunk; at += kBytes) {
+      emit_scaled(at, codes(bytes, at), steps[at / 128][at % 128], Ints{}, emit);
     }
     return read_half(bytes + 208);
+  }
+
+  static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
+    const float d = read_half(bytes + 208) * x.unit;
+    const Spread<16> halves[] = {Spread<16>(scales(bytes, 0) * d), Spread<16>(scales(bytes, 1) * d)};
+    UNROLL for (int at = 0; at < kChunk; at += kBytes) {
+      add_scaled(at, codes(bytes, at), halves[at / 128][at % 128], x, sum);
+    }
   }
 };
 

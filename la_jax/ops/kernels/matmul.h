@@ -59,15 +59,26 @@ INLINE float round_inputs(const Matmul& m, int64_t row, int64_t chunk, int16_t* 
   return length * (1 / kInputLength);
 }
 
+// Reorders each run of kBytes values, as the quantized formats do.
+INLINE void put_evens_first(int16_t* values) {
+  UNROLL for (int at = 0; at < kChunk; at += kBytes) {
+    Ints a = load<Ints>(values + at), b = load<Ints>(values + at + kShorts);
+    store(values + at, narrow(a << 16 >> 16, b << 16 >> 16));
+    store(values + at + kShorts, narrow(a >> 16, b >> 16));
+  }
+}
+
 void fill_row(const Matmul& m, int64_t chunk, RowChunk& out) {
   uint8_t spare[4 * kChunk];
   memcpy(out.floats, Chunked<1, 4>(m.x, m.depth).chunk(0, chunk, spare), sizeof out.floats);
-  out.unit = round_inputs(m, 0, chunk, out.values);
+  const float unit = round_inputs(m, 0, chunk, out.values);
   for (int group = 0; group < 8; group++) {
     int sum = 0;
     for (int i = 0; i < 32; i++) sum += out.values[32 * group + i];
-    out.group_sums[group] = sum * out.unit;
+    out.group_sums[group] = sum * unit;
   }
+  put_evens_first(out.values);
+  out.unit = unit * (1.0f / 256);
 }
 
 template <class Format>
@@ -83,7 +94,7 @@ void multiply_row(const Matmul& m, const RowChunk* x, int64_t from, int64_t to) 
       }
       Format::dot(bytes, x[chunk], sum);
     }
-    m.out[output] = total(sum.lanes) + total(sum.groups);
+    m.out[output] = sum.value();
   }
 }
 
@@ -99,12 +110,13 @@ struct alignas(64) PanelChunk {
   float units[kPanelRows][4];  // once for each of a lane's four sums
 };
 
-void fill_panel(const Matmul& m, int64_t panel, int64_t chunks, PanelChunk* out) {
+void fill_panel(const Matmul& m, int64_t panel, int64_t chunks, bool evens_first, PanelChunk* out) {
   for (int64_t chunk = 0; chunk < chunks; chunk++) {
     for (int r = 0; r < kPanelRows; r++) {
       alignas(64) int16_t values[kChunk];
       int64_t row = min(panel * kPanelRows + r, m.rows - 1);
       store(out[chunk].units[r], round_inputs(m, row, chunk, values) - Floats4{});
+      if (evens_first) put_evens_first(values);
       encode_inputs(values, kChunk);
       for (int step = 0; step < kChunk / kLaneDepth; step++) {
         memcpy(out[chunk].values[step][r / kLanes] + r % kLanes * kLaneDepth,
@@ -139,7 +151,7 @@ void multiply_tile(const TileChunk* tile, const PanelChunk* panel, int64_t depth
                    Floats (&results)[kTileVectors][kTileOutputs]) {
   for (; depth > 0; depth -= kChunk, tile++, panel++) {
     Sum sums[kVectors][kTileOutputs] = {};
-    int steps = ceil_div(min<int64_t>(depth, kChunk), kLaneDepth), step = 0;
+    int steps = ceil_div(min<int64_t>(depth, kChunk), kBytes) * (kBytes / kLaneDepth), step = 0;
     do {
       prefetch(ahead.address += ahead.stride);
       Operand x[kVectors];
@@ -257,7 +269,7 @@ template <class Format> const char* multiply(const Matmul& m, const Threads& thr
   PanelChunk* panels = scratch.get<PanelChunk>(panel_count * chunks);
   if (!panels) return "out of memory";
   parallel_for(threads, panel_count,
-               [&](int64_t p) { fill_panel(m, p, chunks, panels + p * chunks); });
+               [&](int64_t p) { fill_panel(m, p, chunks, Format::kEvensFirst, panels + p * chunks); });
   each_run([&](int64_t from, int64_t to) {
     for (; from < to; from += kBlockOutputs) multiply_block<Format>(m, panels, from);
   });

@@ -13,8 +13,7 @@ constexpr int kFloatTileRows = 6, kFloatTileVectors = 4;
 
 typedef float Floats8 __attribute__((vector_size(32)));
 
-INLINE Shorts widen_unsigned(const void* p) { return (Shorts)vmovl_u8(load<uint8x8_t>(p)); }
-INLINE Shorts widen_signed(const void* p) { return (Shorts)vmovl_s8(load<int8x8_t>(p)); }
+INLINE Shorts load_groups(const uint8_t* p, int) { return load<Shorts>(p); }
 INLINE Ints widen_shorts(const void* p) { return (Ints)vmovl_u16(load<uint16x4_t>(p)); }
 INLINE Floats widen_halves(const void* p) { return (Floats)vcvt_f32_f16(load<float16x4_t>(p)); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)vcvtnq_s32_f32((float32x4_t)v); }
@@ -24,9 +23,6 @@ INLINE Shorts narrow(Ints low, Ints high) {
 INLINE Shorts fraction_of(Shorts v, Shorts q15) {
   return (Shorts)vqrdmulhq_s16((int16x8_t)v, (int16x8_t)q15);
 }
-INLINE Shorts repeat_byte(uint64_t bytes, int index) {
-  return ((Shorts)vmovl_u8(vcreate_u8(bytes)))[index] + Shorts{};
-}
 INLINE Floats add_pairs(Floats a, Floats b) {
   return (Floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b);
 }
@@ -34,6 +30,7 @@ INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
   int32x4_t low = vmlal_s16((int32x4_t)sum, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
   return (Ints)vmlal_high_s16(low, (int16x8_t)a, (int16x8_t)b);
 }
+INLINE Ints products(Shorts a, Shorts b) { return add_products(Ints{}, a, b); }
 
 INLINE float read_half(const void* p) { return load<__fp16>(p); }
 template <int kStride> INLINE Floats8 read_halves(const uint8_t* p) {
@@ -52,11 +49,19 @@ INLINE float largest_magnitude(Floats8 v) {
   return largest(max(magnitude(half_of(v, 0)), magnitude(half_of(v, 1))));
 }
 
-struct Factors {
-  INLINE explicit Factors(Floats8 v)
-      : values(narrow(round_to_ints(half_of(v, 0)), round_to_ints(half_of(v, 1)))) {}
-  INLINE Shorts operator[](int i) const { return values[i] + Shorts{}; }
-  Shorts values;
+INLINE Floats8 paired_shorts(Floats8 v) {
+  auto paired = [&](int half) {
+    int16x8_t rounded = (int16x8_t)round_to_ints(half_of(v, half));
+    return vtrn1q_s16(rounded, rounded);
+  };
+  const int16x8_t halves[] = {paired(0), paired(1)};
+  return load<Floats8>(halves);
+}
+
+template <int kSpan> struct Spread {
+  INLINE explicit Spread(Floats8 v) : halves{(Ints)half_of(v, 0), (Ints)half_of(v, 1)} {}
+  INLINE Ints operator[](int at) const { return halves[at / kSpan / 4][at / kSpan % 4] + Ints{}; }
+  Ints halves[2];
 };
 
 // The dot product multiplies bytes, so each int16 is split into a signed high and low byte.

@@ -18,6 +18,7 @@ namespace {
 typedef float Floats __attribute__((vector_size(kBytes)));
 typedef int32_t Ints __attribute__((vector_size(kBytes)));
 typedef int16_t Shorts __attribute__((vector_size(kBytes)));
+typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
 typedef float Floats4 __attribute__((vector_size(16)));
 constexpr int kFloats = kBytes / 4, kShorts = kBytes / 2;
 

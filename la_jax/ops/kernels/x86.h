@@ -23,17 +23,12 @@ INLINE float largest_magnitude(Floats8 v) {
   return _mm_max_ss(q, _mm_movehdup_ps(q))[0];
 }
 
-// Eight int16 factors, each stored twice: a 32-bit broadcast from memory costs no shuffle.
-struct Factors {
-  INLINE explicit Factors(Floats8 values) {
-    const __m256i twice = _mm256_setr_epi64x(0x0504050401000100, 0x0d0c0d0c09080908,
-                                             0x0504050401000100, 0x0d0c0d0c09080908);
-    store(pairs, _mm256_shuffle_epi8(_mm256_cvtps_epi32(values), twice));
-    asm("" : "+m"(pairs));
-  }
-  INLINE Shorts operator[](int i) const { return (Shorts)(pairs[i] + Ints{}); }
-  alignas(32) int32_t pairs[8];
-};
+// The bits of eight int16, each twice over.
+INLINE Floats8 paired_shorts(Floats8 values) {
+  const __m256i twice = _mm256_setr_epi64x(0x0504050401000100, 0x0d0c0d0c09080908,
+                                           0x0504050401000100, 0x0d0c0d0c09080908);
+  return (Floats8)_mm256_shuffle_epi8(_mm256_cvtps_epi32(values), twice);
+}
 
 // The tile multiplies 8 int16 of a weight row, repeated in each 128-bit lane, by 8 of one input
 // row per lane.
