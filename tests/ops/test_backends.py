@@ -21,6 +21,7 @@ from la_jax.ops.weights import Packed
 from tests.ops.cases import (
     ATTENTION_SHAPES,
     MATMUL_SHAPES,
+    SCALES_AT,
     attention_case,
     customary_error,
     matmul_case,
@@ -129,6 +130,20 @@ def test_equal_extremes_overflow_no_sum(kernels, rows):
     x = np.full((rows, 512), 1e20, np.float32)
     for each in kernels:
         np.testing.assert_allclose(each.matmul(x, tensor), -7 * 512 * 1e20, rtol=1e-3)
+
+
+@pytest.mark.parametrize("format", [Format.Q8_0, Format.Q6_K, Format.Q5_K, Format.Q4_K], ids=str)
+@pytest.mark.parametrize("byte", [0x80, 0xFF])
+def test_a_whole_input_in_one_lane_overflows_no_sum(kernels, format, byte):
+    blocks = np.full((256 // format.block_weights, format.block_bytes), byte, np.uint8)
+    for at in SCALES_AT[format]:
+        blocks[:, at : at + 2] = np.float16([0.01]).view(np.uint8)
+    tensor = Tensor(format, (1, 256), blocks.ravel())
+    for channels in [0, 1, 2, 3], [0, 1, 8, 9]:  # that share a lane on x86, and on Arm
+        x = np.zeros((1, 256), np.float32)
+        x[0, channels] = -3
+        for each in kernels:
+            np.testing.assert_allclose(each.matmul(x, tensor), x @ tensor.values().T, rtol=1e-4)
 
 
 @pytest.mark.parametrize("rows", [1, 5])

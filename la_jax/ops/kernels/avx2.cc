@@ -8,7 +8,7 @@ constexpr int kBytes = 32;
 namespace la_jax {
 namespace {
 
-constexpr int kTileOutputs = 6, kTileVectors = 2;  // 12 sums in 16 registers
+constexpr int kTileOutputs = 4, kTileVectors = 3;  // 12 sums in 16 registers
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
 
 INLINE __m128i half_register(const void* from) { return load<__m128i>(from); }
@@ -28,9 +28,13 @@ INLINE Shorts repeat_lane(const void* p) {
 }
 INLINE Ints products(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
+#if defined(__clang__)
+  return sum + products(a, b);
+#else
   Ints pairs;  // in one piece, or GCC hoists the products and spills the sums
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(a), "xm"(b));
   return sum;
+#endif
 }
 
 // Kept in memory, from where a broadcast costs no shuffle.

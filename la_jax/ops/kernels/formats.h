@@ -1,8 +1,12 @@
 // Every weight format, decoded to one common form: a chunk of 256 int16 and one float unit.
 //
-// `decode(bytes, emit)` calls emit(offset, Shorts) for each part of the chunk, in any order, and
-// returns the unit. No value exceeds kWeightRange, whatever the bytes are.
+// `decode(bytes, emit)` calls emit(offset, Shorts) for each part of the chunk and returns the unit.
+// No value exceeds kWeightRange, whatever the bytes are.
 // `dot(bytes, x, sum)` adds the chunk's product with one row of inputs.
+//
+// From the instruction set come `load_groups(p, stride)`, a register of bytes whose second group of
+// 32, if it has room for one, lies at `stride`; and `Spread<span>(eight)[at]`, which gives each
+// lane of the register at weight `at` the one of eight values that belongs to its `span` weights.
 #pragma once
 
 namespace la_jax {
@@ -46,19 +50,19 @@ template <class Read> INLINE float chunk_peak(Read read) {
 struct alignas(64) RowChunk {
   float floats[kChunk];
   int16_t values[kChunk];  // evens first
-  Floats8 group_sums;      // of each 32 floats
-  float unit;
+  int16_t evens_less_odds[kChunk / 2];
+  Floats8 unit;  // over 256, as the products want it
+  Floats8 sums_of_32, sums_of_16[2];
 };
 
 // A dot product whose lanes are yet to be added up.
 struct RowSum {
-  INLINE RowSum() {  // one by one, or GCC clears them in memory
-    UNROLL for (Floats& each : lanes) each = Floats{};
+  INLINE RowSum() { lanes[0] = lanes[1] = Floats{}; }  // with `= {}`, GCC clears them in memory
+  INLINE void add(int at, Ints products, Ints scale) {
+    lanes[at / kBytes % 2] += to_floats(products) * (Floats)scale;
   }
-  INLINE float value() const {
-    return total((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])) + total(groups);
-  }
-  Floats lanes[4];  // several, to shorten the chain of dependent additions
+  INLINE float value() const { return total(fold(lanes[0] + lanes[1], plus) + fold(groups, plus)); }
+  Floats lanes[2];  // two, to halve the chain of dependent additions
   Floats8 groups = {};
 };
 
@@ -73,7 +77,7 @@ template <int kItemBytes, Floats (*kRead)(const void*)> struct FloatFormat {
   }
   static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
     UNROLL for (int at = 0; at < kChunk; at += kFloats) {
-      sum.lanes[at / kFloats % 4] += kRead(bytes + at * kItemBytes) * load<Floats>(x.floats + at);
+      sum.lanes[at / kFloats % 2] += kRead(bytes + at * kItemBytes) * load<Floats>(x.floats + at);
     }
   }
 };
@@ -83,7 +87,7 @@ using F16 = FloatFormat<2, widen_halves>;
 using BF16 = FloatFormat<2, widen_bfloats>;
 
 // The quantized formats have a code for each weight and a scale for each group. `codes(bytes, at)`
-// gives a register of them, a signed byte each. Moving those to the top of an int16 is cheaper than
+// gives a register of them, a byte each. Moving those to the top of an int16 is cheaper than
 // widening them, but parts the even ones from the odd: so the inputs are put in that order too.
 struct Quantized {
   static constexpr bool kEvensFirst = true;
@@ -97,11 +101,17 @@ struct Quantized {
     emit(at + kShorts, fraction_of(odds(codes), (Shorts)step) - (Shorts)offset);
   }
 
-  // Adds 256 * code * input * scale. A lane has four products, which an int32 just holds.
-  static INLINE void add_scaled(int at, Shorts codes, Ints scale, const RowChunk& x, RowSum& sum) {
-    Ints lanes = products(evens(codes), load<Shorts>(x.values + at));
-    lanes = add_products(lanes, odds(codes), load<Shorts>(x.values + at + kShorts));
-    sum.lanes[at / kBytes % 4] += to_floats(lanes) * (Floats)scale;
+  // 256 * code * input. A lane sums four, which an int32 just holds.
+  static INLINE Ints signed_products(Shorts codes, const RowChunk& x, int at) {
+    Ints sum = products(evens(codes), load<Shorts>(x.values + at));
+    return add_products(sum, odds(codes), load<Shorts>(x.values + at + kShorts));
+  }
+
+  // The same with one mask less: each even code, left in place, meets a 256th of the odd input,
+  // which has been taken off its own.
+  static INLINE Ints unsigned_products(Shorts codes, const RowChunk& x, int at) {
+    Ints sum = products(codes, load<Shorts>(x.values + at + kShorts));
+    return add_products(sum, evens(codes), load<Shorts>(x.evens_less_odds + at / 2));
   }
 };
 
@@ -125,7 +135,7 @@ struct Q8_0 : Quantized {
   static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
     Spread<32> scales(read_halves<kBlockBytes>(bytes) * x.unit);
     UNROLL for (int at = 0; at < kChunk; at += kBytes) {
-      add_scaled(at, codes(bytes, at), scales[at], x, sum);
+      sum.add(at, signed_products(codes(bytes, at), x, at), scales[at]);
     }
   }
 };
@@ -133,17 +143,15 @@ struct Q8_0 : Quantized {
 // Q4_K and Q5_K: weight = d * scale * code - dmin * minimum, with eight 6-bit scales and minimums.
 template <int kBits> struct OffsetKQuant : Quantized {
   static constexpr int kBlockWeights = 256, kBlockBytes = 16 + 32 * kBits;
-  struct Header {
-    INLINE explicit Header(const uint8_t* bytes) : d(read_half(bytes)), dmin(read_half(bytes + 2)) {
-      uint64_t a = load<uint32_t>(bytes + 4), b = load<uint32_t>(bytes + 8);
-      uint64_t c = load<uint32_t>(bytes + 12);
-      scales = bytes_to_floats((a & 0x3f3f3f3f) | ((c & 0x0f0f0f0f) | (a >> 2 & 0x30303030)) << 32);
-      minimums =
-          bytes_to_floats((b & 0x3f3f3f3f) | ((c >> 4 & 0x0f0f0f0f) | (b >> 2 & 0x30303030)) << 32);
-    }
-    float d, dmin;
-    Floats8 scales, minimums;
-  };
+  enum Field { kScales, kMinimums };
+
+  // The first four have a byte each. The rest have a nibble, and the spare top bits of those bytes.
+  static INLINE Floats8 read(const uint8_t* bytes, Field field) {
+    Ints8 own = load<int32_t>(bytes + 4 + 4 * field) >> Ints8{0, 8, 16, 24, 2, 10, 18, 26};
+    Ints8 nibbles = load<int32_t>(bytes + 12) >> (Ints8{0, 0, 0, 0, 0, 8, 16, 24} + 4 * field);
+    own &= Ints8{63, 63, 63, 63, 48, 48, 48, 48};
+    return __builtin_convertvector(own | (nibbles & Ints8{0, 0, 0, 0, 15, 15, 15, 15}), Floats8);
+  }
 
   static INLINE Shorts codes(const uint8_t* bytes, int at) {
     const int group = at / 32;
@@ -156,14 +164,14 @@ template <int kBits> struct OffsetKQuant : Quantized {
   template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
     // The unit is a whole fraction of d, which keeps scale * code exact, unless the minimums need
     // more room: then it covers both terms, whatever their signs.
-    const Header h(bytes);
-    float unit = h.d * (1.0f / (64 >> kBits));
-    if (!(h.dmin >= 0 && h.dmin <= 65 * unit)) {
-      unit = __builtin_fabsf(unit) + __builtin_fabsf(h.dmin) * (1.0f / 64);
+    const float d = repeat_half(bytes)[0], dmin = repeat_half(bytes + 2)[0];
+    float unit = d * (1.0f / (64 >> kBits));
+    if (!(dmin >= 0 && dmin <= 65 * unit)) {
+      unit = __builtin_fabsf(unit) + __builtin_fabsf(dmin) * (1.0f / 64);
     }
     float gain = gain_to(1, unit);
-    Spread<32> steps(paired_shorts(h.scales * (128 * h.d * gain)));
-    Spread<32> offsets(paired_shorts(h.minimums * (h.dmin * gain)));
+    Spread<32> steps(paired_shorts(read(bytes, kScales) * (128 * d * gain)));
+    Spread<32> offsets(paired_shorts(read(bytes, kMinimums) * (dmin * gain)));
     UNROLL for (int at = 0; at < kChunk; at += kBytes) {
       emit_scaled(at, codes(bytes, at), steps[at], offsets[at], emit);
     }
@@ -172,27 +180,25 @@ template <int kBits> struct OffsetKQuant : Quantized {
 
   // The minimums meet each group's sum of inputs, and never the single weights.
   static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
-    const Header h(bytes);
-    Spread<32> scales(h.scales * (h.d * x.unit));
+    Spread<32> scales(read(bytes, kScales) * (repeat_half(bytes) * x.unit));
+    sum.groups -= read(bytes, kMinimums) * repeat_half(bytes + 2) * x.sums_of_32;
     UNROLL for (int at = 0; at < kChunk; at += kBytes) {
-      add_scaled(at, codes(bytes, at), scales[at], x, sum);
+      sum.add(at, unsigned_products(codes(bytes, at), x, at), scales[at]);
     }
-    sum.groups -= h.minimums * h.dmin * x.group_sums;
   }
 };
 using Q4_K = OffsetKQuant<4>;
 using Q5_K = OffsetKQuant<5>;
 
-// Weight = d * scale * code, with an int8 scale for every 16. That product fits as it is.
+// Weight = d * scale * (code - 32), with an int8 scale for every 16. That product fits as it is.
 struct Q6_K : Quantized {
   static constexpr int kBlockWeights = 256, kBlockBytes = 210;
   static INLINE Shorts codes(const uint8_t* bytes, int at) {
     const int half = at / 128, group = at / 32 % 4;
     Shorts nibbles = load_groups(bytes + 64 * half + at % 64, 32);
     Shorts tops = load_groups(bytes + 128 + 32 * half + at % 32, 0);
-    Shorts stored = (shift_groups(nibbles, group / 2 * 4, 0) & 0x0f0f) |
-                    (shift_groups(tops, 2 * group - 4, 2) & 0x3030);
-    return (Shorts)((Bytes)stored - 32);
+    return (shift_groups(nibbles, group / 2 * 4, 0) & 0x0f0f) |
+           (shift_groups(tops, 2 * group - 4, 2) & 0x3030);
   }
   static INLINE Floats8 scales(const uint8_t* bytes, int half) {
     return bytes_to_floats(load<uint64_t>(bytes + 192 + 8 * half));
@@ -202,16 +208,19 @@ struct Q6_K : Quantized {
     auto of_half = [=](int half) { return Spread<16>(paired_shorts(scales(bytes, half) * 128)); };
     const Spread<16> steps[] = {of_half(0), of_half(1)};
     UNROLL for (int at = 0; at < kChunk; at += kBytes) {
-      emit_scaled(at, codes(bytes, at), steps[at / 128][at % 128], Ints{}, emit);
+      Shorts centred = (Shorts)((Bytes)codes(bytes, at) - 32);
+      emit_scaled(at, centred, steps[at / 128][at % 128], Ints{}, emit);
     }
-    return read_half(bytes + 208);
+    return repeat_half(bytes + 208)[0];
   }
 
   static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
-    const float d = read_half(bytes + 208) * x.unit;
-    const Spread<16> halves[] = {Spread<16>(scales(bytes, 0) * d), Spread<16>(scales(bytes, 1) * d)};
+    const Floats8 d = repeat_half(bytes + 208), unit = d * x.unit;
+    const Floats8 first = scales(bytes, 0), second = scales(bytes, 1);
+    const Spread<16> halves[] = {Spread<16>(first * unit), Spread<16>(second * unit)};
+    sum.groups -= (first * x.sums_of_16[0] + second * x.sums_of_16[1]) * (d * 32);
     UNROLL for (int at = 0; at < kChunk; at += kBytes) {
-      add_scaled(at, codes(bytes, at), halves[at / 128][at % 128], x, sum);
+      sum.add(at, unsigned_products(codes(bytes, at), x, at), halves[at / 128][at % 128]);
     }
   }
 };

@@ -21,7 +21,7 @@ constexpr int kStep = kLanes * kLaneDepth;  // int16 in an operand
 constexpr int kBlockOutputs = 48;           // weight rows decoded at once...
 constexpr int kSlabChunks = 8;              // ...and how much of each: together 192 KB, for the L2
 constexpr int64_t kFewRows = 32, kBandRows = 1024;
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 2048;
 
 // A matrix whose rows are read a chunk at a time. A row's last chunk is padded with zeros.
 template <int kBlockWeights, int kBlockBytes> struct Chunked {
@@ -40,9 +40,6 @@ template <int kBlockWeights, int kBlockBytes> struct Chunked {
   int64_t row_bytes;
 };
 template <class Format> using Weights = Chunked<Format::kBlockWeights, Format::kBlockBytes>;
-
-// A prefetch never faults, so it may run past the end; hence integers, not pointers.
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
 
 // Rounds one chunk of an input row into `out`, and returns its unit: NaN if any input is.
 INLINE float round_inputs(const Matmul& m, int64_t row, int64_t chunk, int16_t* out) {
@@ -72,29 +69,43 @@ void fill_row(const Matmul& m, int64_t chunk, RowChunk& out) {
   uint8_t spare[4 * kChunk];
   memcpy(out.floats, Chunked<1, 4>(m.x, m.depth).chunk(0, chunk, spare), sizeof out.floats);
   const float unit = round_inputs(m, 0, chunk, out.values);
-  for (int group = 0; group < 8; group++) {
-    int sum = 0;
-    for (int i = 0; i < 32; i++) sum += out.values[32 * group + i];
-    out.group_sums[group] = sum * unit;
-  }
   put_evens_first(out.values);
-  out.unit = unit * (1.0f / 256);
+  out.unit = unit / 256 - Floats8{};
+  float fours[kChunk / 4];  // sums of the inputs as the codes meet them, so that roundings cancel
+  UNROLL for (int at = 0; at < kChunk; at += kBytes) {
+    const Shorts odds = load<Shorts>(out.values + at + kShorts), one = Shorts{} + 1;
+    const Shorts evens = load<Shorts>(out.values + at) - fraction_of(odds, 128 * one);
+    store(out.evens_less_odds + at / 2, evens);
+    Ints sums = add_products(products(evens, 256 * one), odds, 257 * one);
+    store(fours + at / 4, to_floats(sums) * out.unit[0]);
+  }
+  UNROLL for (int group = 0; group < 16; group++) {
+    out.sums_of_16[group / 8][group % 8] = total(load<Floats4>(fours + 4 * group));
+  }
+  UNROLL for (int group = 0; group < 8; group++) {
+    out.sums_of_32[group] = total(load<Floats8>(fours + 8 * group));
+  }
 }
 
+// Goes through both halves of the outputs side by side, so that a long input row, which the
+// weights push out of the first cache, is fetched half as often.
 template <class Format>
 void multiply_row(const Matmul& m, const RowChunk* x, int64_t from, int64_t to) {
   const Weights<Format> weights(m.weights, m.depth);
+  const int64_t chunks = ceil_div(m.depth, kChunk), half = (to - from) / 2;
   uint8_t spare[weights.kChunkBytes];
-  for (int64_t output = from; output < to; output++) {
-    RowSum sum;
-    for (int64_t chunk = 0; chunk * kChunk < m.depth; chunk++) {
-      const uint8_t* bytes = weights.chunk(output, chunk, spare);
-      UNROLL for (int at = 0; at < weights.kChunkBytes; at += 64) {
-        prefetch(uintptr_t(bytes) + kPrefetchBytes + at);
+  for (int64_t output = from; output + half < to; output++) {
+    RowSum sums[2];
+    for (int64_t chunk = 0; chunk < chunks; chunk++) {
+      UNROLL for (int side = 0; side < 2; side++) {
+        const uint8_t* bytes = weights.chunk(output + side * half, chunk, spare);
+        UNROLL for (int at = 0; at < weights.kChunkBytes; at += 64) {
+          prefetch<kFirstCache>(uintptr_t(bytes) + kPrefetchBytes + at);
+        }
+        Format::dot(bytes, x[chunk], sums[side]);
       }
-      Format::dot(bytes, x[chunk], sum);
     }
-    m.out[output] = sum.value();
+    UNROLL for (int side = 0; side < 2; side++) m.out[output + side * half] = sums[side].value();
   }
 }
 
@@ -110,7 +121,8 @@ struct alignas(64) PanelChunk {
   float units[kPanelRows][4];  // once for each of a lane's four sums
 };
 
-void fill_panel(const Matmul& m, int64_t panel, int64_t chunks, bool evens_first, PanelChunk* out) {
+void fill_panel(const Matmul& m, int64_t panel, int64_t chunks, bool evens_first,
+                PanelChunk* out) {
   for (int64_t chunk = 0; chunk < chunks; chunk++) {
     for (int r = 0; r < kPanelRows; r++) {
       alignas(64) int16_t values[kChunk];
@@ -146,21 +158,23 @@ struct Lookahead {
 };
 
 // Adds tile * panel over `depth` to the results.
-template <int kVectors>
+template <int kVectors, bool kLooksAhead>
 void multiply_tile(const TileChunk* tile, const PanelChunk* panel, int64_t depth, Lookahead ahead,
                    Floats (&results)[kTileVectors][kTileOutputs]) {
   for (; depth > 0; depth -= kChunk, tile++, panel++) {
     Sum sums[kVectors][kTileOutputs] = {};
-    int steps = ceil_div(min<int64_t>(depth, kChunk), kBytes) * (kBytes / kLaneDepth), step = 0;
-    do {
-      prefetch(ahead.address += ahead.stride);
-      Operand x[kVectors];
-      UNROLL for (int v = 0; v < kVectors; v++) x[v] = load<Operand>(panel->values[step][v]);
-      UNROLL for (int r = 0; r < kTileOutputs; r++) {
-        Operand w = weight_operand(tile->values[r] + step * kLaneDepth);
-        UNROLL for (int v = 0; v < kVectors; v++) sums[v][r] = add_operands(sums[v][r], w, x[v]);
+    int64_t step = 0;
+    do {  // in whole runs of kBytes, within which the order is the format's
+      UNROLL for (int i = 0; i < kBytes / kLaneDepth; i++, step++) {
+        if (kLooksAhead) prefetch<kSecondCache>(ahead.address += ahead.stride);
+        Operand x[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v++) x[v] = load<Operand>(panel->values[step][v]);
+        UNROLL for (int r = 0; r < kTileOutputs; r++) {
+          Operand w = weight_operand(tile->values[r] + step * kLaneDepth);
+          UNROLL for (int v = 0; v < kVectors; v++) sums[v][r] = add_operands(sums[v][r], w, x[v]);
+        }
       }
-    } while (++step < steps);
+    } while (step * kLaneDepth < min<int64_t>(depth, kChunk));
     UNROLL for (int v = 0; v < kVectors; v++) {
       Floats units = load<Floats>(panel->units[v * kLanes]);
       UNROLL for (int r = 0; r < kTileOutputs; r++) {
@@ -183,7 +197,8 @@ void apply_tile(const Matmul& m, const TileChunk* tile, const PanelChunk* panel,
   Floats results[kTileVectors][kTileOutputs];
   UNROLL for (auto& vector : results) UNROLL for (Floats& result : vector) result = Floats{};
   with_constant<kTileVectors>(ceil_div(rows, kLanes), [&](auto vectors) {
-    multiply_tile<vectors.value>(tile, panel, depth, ahead, results);
+    if (ahead.stride) return multiply_tile<vectors.value, true>(tile, panel, depth, ahead, results);
+    multiply_tile<vectors.value, false>(tile, panel, depth, ahead, results);
   });
   UNROLL for (int first = 0; first < kTileOutputs; first += 4) {
     float totals[kPanelRows][4];
@@ -222,7 +237,7 @@ void multiply_block(const Matmul& m, const PanelChunk* panels, int64_t from) {
     for (int64_t first = 0; first < chunks; first += slab) {
       for (int64_t row = 0; row < m.rows; row += kPanelRows) {
         for (int64_t t = 0; t < tile_count; t++) {
-          work(tiles[t], from + t * kTileOutputs, first, row, {uintptr_t(tiles), 0});
+          work(tiles[t], from + t * kTileOutputs, first, row, {});
         }
       }
     }
@@ -252,7 +267,7 @@ template <class Format> const char* multiply(const Matmul& m, const Threads& thr
   const int64_t chunks = ceil_div(m.depth, kChunk);
   // Long runs of neighbouring rows keep the prefetching on target; short ones balance the threads.
   const int64_t blocks = ceil_div(m.outputs, kBlockOutputs);
-  const int64_t run = kBlockOutputs * (m.rows > kFewRows ? 1 : ceil_div(blocks, 64));
+  const int64_t run = kBlockOutputs * (m.rows > kFewRows ? 1 : ceil_div(blocks, 32));
   auto each_run = [&](auto work) {
     parallel_for(threads, ceil_div(m.outputs, run),
                  [&](int64_t i) { work(i * run, min(i * run + run, m.outputs)); });
@@ -268,8 +283,9 @@ template <class Format> const char* multiply(const Matmul& m, const Threads& thr
   const int64_t panel_count = ceil_div(m.rows, kPanelRows);
   PanelChunk* panels = scratch.get<PanelChunk>(panel_count * chunks);
   if (!panels) return "out of memory";
-  parallel_for(threads, panel_count,
-               [&](int64_t p) { fill_panel(m, p, chunks, Format::kEvensFirst, panels + p * chunks); });
+  parallel_for(threads, panel_count, [&](int64_t p) {
+    fill_panel(m, p, chunks, Format::kEvensFirst, panels + p * chunks);
+  });
   each_run([&](int64_t from, int64_t to) {
     for (; from < to; from += kBlockOutputs) multiply_block<Format>(m, panels, from);
   });

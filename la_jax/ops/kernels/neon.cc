@@ -11,8 +11,6 @@ namespace {
 constexpr int kTileOutputs = 3, kTileVectors = 3;  // 18 sums and 8 operands in 32 registers
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 4;
 
-typedef float Floats8 __attribute__((vector_size(32)));
-
 INLINE Shorts load_groups(const uint8_t* p, int) { return load<Shorts>(p); }
 INLINE Ints widen_shorts(const void* p) { return (Ints)vmovl_u16(load<uint16x4_t>(p)); }
 INLINE Floats widen_halves(const void* p) { return (Floats)vcvt_f32_f16(load<float16x4_t>(p)); }
@@ -32,10 +30,10 @@ INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
 }
 INLINE Ints products(Shorts a, Shorts b) { return add_products(Ints{}, a, b); }
 
-INLINE float read_half(const void* p) { return load<__fp16>(p); }
+INLINE Floats8 repeat_half(const void* p) { return float(load<__fp16>(p)) - Floats8{}; }
 template <int kStride> INLINE Floats8 read_halves(const uint8_t* p) {
   Floats8 values;
-  UNROLL for (int block = 0; block < 8; block++) values[block] = read_half(p + block * kStride);
+  UNROLL for (int block = 0; block < 8; block++) values[block] = load<__fp16>(p + block * kStride);
   return values;
 }
 INLINE Floats8 bytes_to_floats(uint64_t bytes) {

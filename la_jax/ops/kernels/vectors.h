@@ -20,6 +20,8 @@ typedef int32_t Ints __attribute__((vector_size(kBytes)));
 typedef int16_t Shorts __attribute__((vector_size(kBytes)));
 typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
 typedef float Floats4 __attribute__((vector_size(16)));
+typedef float Floats8 __attribute__((vector_size(32)));
+typedef int32_t Ints8 __attribute__((vector_size(32)));
 constexpr int kFloats = kBytes / 4, kShorts = kBytes / 2;
 
 template <class T> INLINE T load(const void* from) {
@@ -36,17 +38,27 @@ INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats magnitude(Floats v) { return (Floats)((Ints)v & 0x7fffffff); }
 
-// Combines the lanes of a vector pairwise.
-template <class Vector, class Combine> INLINE float reduce(const Vector& v, Combine combine) {
+// Combines the lanes of a vector pairwise: down to four, and down to one.
+template <class Vector, class Combine> INLINE Floats4 fold(const Vector& v, Combine combine) {
   const char* bytes = reinterpret_cast<const char*>(&v);
   Floats4 q = load<Floats4>(bytes);
   UNROLL for (size_t at = 16; at < sizeof v; at += 16) q = combine(q, load<Floats4>(bytes + at));
-  return combine(combine(q[0], q[2]), combine(q[1], q[3]));
+  return q;
 }
-template <class Vector> INLINE float total(const Vector& v) {
-  return reduce(v, [](auto a, auto b) { return a + b; });
+template <class Vector, class Combine> INLINE float reduce(const Vector& v, Combine combine) {
+  Floats4 q = fold(v, combine);
+  q = combine(q, Floats4{q[2], q[3], q[2], q[3]});
+  return combine(q[0], q[1]);
 }
+constexpr auto plus = [](auto a, auto b) { return a + b; };
+template <class Vector> INLINE float total(const Vector& v) { return reduce(v, plus); }
 INLINE float largest(Floats v) { return reduce(v, [](auto a, auto b) { return max(a, b); }); }
+
+// A prefetch never faults, so it may run past the end; hence integers, not pointers.
+enum Cache { kSecondCache = 2, kFirstCache = 3 };
+template <Cache kInto> INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch((const void*)address, 0, kInto);
+}
 
 // Aligned memory that is kept from call to call, because fresh pages are slow.
 class Scratch {

@@ -4,9 +4,9 @@
 namespace la_jax {
 namespace {
 
-typedef __m256 Floats8;
-
-INLINE float read_half(const void* p) { return _cvtsh_ss(load<uint16_t>(p)); }
+INLINE Floats8 repeat_half(const void* p) {
+  return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(p)));
+}
 
 // The float16 at the start of each of eight blocks.
 template <int kStride> INLINE Floats8 read_halves(const uint8_t* p) {
