@@ -139,9 +139,9 @@ def test_a_whole_input_in_one_lane_overflows_no_sum(kernels, format, byte):
     for at in SCALES_AT[format]:
         blocks[:, at : at + 2] = np.float16([0.01]).view(np.uint8)
     tensor = Tensor(format, (1, 256), blocks.ravel())
-    for channels in [0, 1, 2, 3], [0, 1, 8, 9]:  # that share a lane on x86, and on Arm
+    for channels in 4, 32:  # the fewest and the most that share a lane
         x = np.zeros((1, 256), np.float32)
-        x[0, channels] = -3
+        x[0, :channels] = -3
         for each in kernels:
             np.testing.assert_allclose(each.matmul(x, tensor), x @ tensor.values().T, rtol=1e-4)
 

@@ -12,7 +12,24 @@ constexpr int kTileOutputs = 4, kTileVectors = 3;  // 12 sums in 16 registers
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
 
 INLINE __m128i half_register(const void* from) { return load<__m128i>(from); }
+
+// The next four serve the quantized formats. `load_groups` reads a register of bytes, whose second
+// 32, where it has room for them, lie a stride on. A piece is a quarter of a register:
+// `gather_pieces` takes one from each of four runs of 32 bytes, and `every_other` gives a value to
+// each quarter.
 INLINE Shorts load_groups(const uint8_t* p, int) { return load<Shorts>(p); }
+INLINE Shorts gather_pieces(const uint8_t* p, int piece) {
+  auto two = [at = p + piece / 2 * 16](int first) {
+    return _mm256_set_m128i(half_register(at + first + 64), half_register(at + first));
+  };
+  return (Shorts)(piece % 2 ? _mm256_unpackhi_epi64(two(0), two(32))
+                            : _mm256_unpacklo_epi64(two(0), two(32)));
+}
+INLINE Shorts repeat_piece(const void* p) { return (Shorts)_mm256_set1_epi64x(load<int64_t>(p)); }
+INLINE Ints every_other(__m256 v, int first) {
+  return (Ints)(first ? _mm256_movehdup_ps(v) : _mm256_moveldup_ps(v));
+}
+
 INLINE Ints widen_shorts(const void* p) { return (Ints)_mm256_cvtepu16_epi32(half_register(p)); }
 INLINE Floats widen_halves(const void* p) { return _mm256_cvtph_ps(half_register(p)); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm256_cvtps_epi32(v); }
@@ -37,7 +54,8 @@ INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
 #endif
 }
 
-// Kept in memory, from where a broadcast costs no shuffle.
+// Eight values, each for kSpan weights. [at] gives them to the lanes of the codes from `at` on.
+// They are kept in memory, from where a broadcast costs no shuffle.
 template <int kSpan> struct Spread {
   INLINE explicit Spread(__m256 eight) {
     store(values, eight);

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "formats.h"
+#include "kquants.h"
 
 namespace la_jax {
 namespace {
@@ -56,35 +57,12 @@ INLINE float round_inputs(const Matmul& m, int64_t row, int64_t chunk, int16_t* 
   return length * (1 / kInputLength);
 }
 
-// Reorders each run of kBytes values, as the quantized formats do.
-INLINE void put_evens_first(int16_t* values) {
-  UNROLL for (int at = 0; at < kChunk; at += kBytes) {
-    Ints a = load<Ints>(values + at), b = load<Ints>(values + at + kShorts);
-    store(values + at, narrow(a << 16 >> 16, b << 16 >> 16));
-    store(values + at + kShorts, narrow(a >> 16, b >> 16));
-  }
-}
-
-void fill_row(const Matmul& m, int64_t chunk, RowChunk& out) {
+template <class Format> void fill_row(const Matmul& m, int64_t chunk, RowChunk& out) {
   uint8_t spare[4 * kChunk];
   memcpy(out.floats, Chunked<1, 4>(m.x, m.depth).chunk(0, chunk, spare), sizeof out.floats);
-  const float unit = round_inputs(m, 0, chunk, out.values);
-  put_evens_first(out.values);
-  out.unit = unit / 256 - Floats8{};
-  float fours[kChunk / 4];  // sums of the inputs as the codes meet them, so that roundings cancel
-  UNROLL for (int at = 0; at < kChunk; at += kBytes) {
-    const Shorts odds = load<Shorts>(out.values + at + kShorts), one = Shorts{} + 1;
-    const Shorts evens = load<Shorts>(out.values + at) - fraction_of(odds, 128 * one);
-    store(out.evens_less_odds + at / 2, evens);
-    Ints sums = add_products(products(evens, 256 * one), odds, 257 * one);
-    store(fours + at / 4, to_floats(sums) * out.unit[0]);
-  }
-  UNROLL for (int group = 0; group < 16; group++) {
-    out.sums_of_16[group / 8][group % 8] = total(load<Floats4>(fours + 4 * group));
-  }
-  UNROLL for (int group = 0; group < 8; group++) {
-    out.sums_of_32[group] = total(load<Floats8>(fours + 8 * group));
-  }
+  out.unit = round_inputs(m, 0, chunk, out.values) / 256;
+  Format::prepare(out);
+  Format::arrange(out.values);
 }
 
 // Goes through both halves of the outputs side by side, so that a long input row, which the
@@ -103,6 +81,7 @@ void multiply_row(const Matmul& m, const RowChunk* x, int64_t from, int64_t to) 
           prefetch<kFirstCache>(uintptr_t(bytes) + kPrefetchBytes + at);
         }
         Format::dot(bytes, x[chunk], sums[side]);
+        asm("" ::: "memory");  // or the compiler saves the inputs for the other side, on the stack
       }
     }
     UNROLL for (int side = 0; side < 2; side++) m.out[output + side * half] = sums[side].value();
@@ -121,14 +100,14 @@ struct alignas(64) PanelChunk {
   float units[kPanelRows][4];  // once for each of a lane's four sums
 };
 
-void fill_panel(const Matmul& m, int64_t panel, int64_t chunks, bool evens_first,
+void fill_panel(const Matmul& m, int64_t panel, int64_t chunks, void (*arrange)(int16_t*),
                 PanelChunk* out) {
   for (int64_t chunk = 0; chunk < chunks; chunk++) {
     for (int r = 0; r < kPanelRows; r++) {
       alignas(64) int16_t values[kChunk];
       int64_t row = min(panel * kPanelRows + r, m.rows - 1);
       store(out[chunk].units[r], round_inputs(m, row, chunk, values) - Floats4{});
-      if (evens_first) put_evens_first(values);
+      arrange(values);
       encode_inputs(values, kChunk);
       for (int step = 0; step < kChunk / kLaneDepth; step++) {
         memcpy(out[chunk].values[step][r / kLanes] + r % kLanes * kLaneDepth,
@@ -276,7 +255,7 @@ template <class Format> const char* multiply(const Matmul& m, const Threads& thr
   if (m.rows == 1) {
     RowChunk* x = scratch.get<RowChunk>(chunks);
     if (!x) return "out of memory";
-    for (int64_t c = 0; c < chunks; c++) fill_row(m, c, x[c]);
+    for (int64_t c = 0; c < chunks; c++) fill_row<Format>(m, c, x[c]);
     each_run([&](int64_t from, int64_t to) { multiply_row<Format>(m, x, from, to); });
     return nullptr;
   }
@@ -284,12 +263,26 @@ template <class Format> const char* multiply(const Matmul& m, const Threads& thr
   PanelChunk* panels = scratch.get<PanelChunk>(panel_count * chunks);
   if (!panels) return "out of memory";
   parallel_for(threads, panel_count, [&](int64_t p) {
-    fill_panel(m, p, chunks, Format::kEvensFirst, panels + p * chunks);
+    fill_panel(m, p, chunks, Format::arrange, panels + p * chunks);
   });
   each_run([&](int64_t from, int64_t to) {
     for (; from < to; from += kBlockOutputs) multiply_block<Format>(m, panels, from);
   });
   return nullptr;
+}
+
+// Calls f with the format that has this id in GGUF. False if there is none.
+template <class F> bool with_format(int64_t id, F f) {
+  switch (id) {
+    case 0: return f(F32{}), true;
+    case 1: return f(F16{}), true;
+    case 8: return f(Q8_0{}), true;
+    case 12: return f(Q4_K{}), true;
+    case 13: return f(Q5_K{}), true;
+    case 14: return f(Q6_K{}), true;
+    case 30: return f(BF16{}), true;
+    default: return false;
+  }
 }
 
 const char* matmul(const Matmul& whole, const Threads& threads) {

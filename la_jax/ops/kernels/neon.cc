@@ -12,6 +12,15 @@ constexpr int kTileOutputs = 3, kTileVectors = 3;  // 18 sums and 8 operands in 
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 4;
 
 INLINE Shorts load_groups(const uint8_t* p, int) { return load<Shorts>(p); }
+INLINE Shorts gather_pieces(const uint8_t* p, int piece) {
+  auto of = [at = p + piece / 4 * 16](int pair) { return load<uint32x4_t>(at + 32 * pair); };
+  auto two = [&](int pair) {
+    uint32x4_t a = of(pair), b = of(pair + 1);
+    return (uint64x2_t)(piece % 2 ? vtrn2q_u32(a, b) : vtrn1q_u32(a, b));
+  };
+  return (Shorts)(piece % 4 < 2 ? vtrn1q_u64(two(0), two(2)) : vtrn2q_u64(two(0), two(2)));
+}
+INLINE Shorts repeat_piece(const void* p) { return (Shorts)(load<int32_t>(p) + Ints{}); }
 INLINE Ints widen_shorts(const void* p) { return (Ints)vmovl_u16(load<uint16x4_t>(p)); }
 INLINE Floats widen_halves(const void* p) { return (Floats)vcvt_f32_f16(load<float16x4_t>(p)); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)vcvtnq_s32_f32((float32x4_t)v); }
@@ -24,42 +33,60 @@ INLINE Shorts fraction_of(Shorts v, Shorts q15) {
 INLINE Floats add_pairs(Floats a, Floats b) {
   return (Floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b);
 }
-INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
-  int32x4_t low = vmlal_s16((int32x4_t)sum, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
-  return (Ints)vmlal_high_s16(low, (int16x8_t)a, (int16x8_t)b);
+INLINE Ints sum_of_products(Shorts a, Shorts b, Shorts c, Shorts d) {
+  auto low = [](Shorts v) { return vget_low_s16((int16x8_t)v); };
+  const int32x4_t first = vmull_s16(low(a), low(b));
+  const int32x4_t second = vmull_high_s16((int16x8_t)a, (int16x8_t)b);
+  return (Ints)vpaddq_s32(vmlal_s16(first, low(c), low(d)),
+                          vmlal_high_s16(second, (int16x8_t)c, (int16x8_t)d));
 }
-INLINE Ints products(Shorts a, Shorts b) { return add_products(Ints{}, a, b); }
 
-INLINE Floats8 repeat_half(const void* p) { return float(load<__fp16>(p)) - Floats8{}; }
+// A value for each group of a chunk. GCC would keep a vector of eight in memory.
+template <class Vector> struct Eight {
+  INLINE auto operator[](int i) const { return (i < 4 ? low : high)[i % 4]; }
+  Vector low, high;
+};
+typedef Eight<Floats> Floats8;
+typedef Eight<Ints> Ints8;
+#define BY_HALVES(op)                                                            \
+  template <class V> INLINE Eight<V> operator op(Eight<V> a, Eight<V> b) {       \
+    return {a.low op b.low, a.high op b.high};                                   \
+  }                                                                              \
+  template <class V> INLINE Eight<V> operator op(Eight<V> a, decltype(a[0]) b) { \
+    return {a.low op b, a.high op b};                                            \
+  }
+BY_HALVES(+) BY_HALVES(-) BY_HALVES(*) BY_HALVES(&) BY_HALVES(|) BY_HALVES(>>)
+
+INLINE Floats8 to_floats8(Ints8 v) { return {to_floats(v.low), to_floats(v.high)}; }
+INLINE Floats8 repeat_half(const void* p) {
+  const Floats four = splat(load<__fp16>(p));
+  return {four, four};
+}
 template <int kStride> INLINE Floats8 read_halves(const uint8_t* p) {
-  Floats8 values;
-  UNROLL for (int block = 0; block < 8; block++) values[block] = load<__fp16>(p + block * kStride);
-  return values;
+  auto at = [p](int block) { return load<uint16_t>(p + block * kStride); };
+  const uint16x4_t low = {at(0), at(1), at(2), at(3)}, high = {at(4), at(5), at(6), at(7)};
+  return {widen_halves(&low), widen_halves(&high)};
 }
-INLINE Floats8 bytes_to_floats(uint64_t bytes) {
-  typedef int8_t Bytes8 __attribute__((vector_size(8)));
-  return __builtin_convertvector((Bytes8)bytes, Floats8);
-}
-INLINE Floats half_of(const Floats8& v, int half) {
-  return load<Floats>((const float*)&v + 4 * half);
+INLINE Ints8 widen_bytes(const void* p) {
+  const int16x8_t shorts = vmovl_s8(load<int8x8_t>(p));
+  return {(Ints)vmovl_s16(vget_low_s16(shorts)), (Ints)vmovl_high_s16(shorts)};
 }
 INLINE float largest_magnitude(Floats8 v) {
-  return largest(max(magnitude(half_of(v, 0)), magnitude(half_of(v, 1))));
+  return largest(max(magnitude(v.low), magnitude(v.high)));
 }
-
+INLINE Ints every_other(Floats8 v, int first) {
+  const int32x4_t low = (int32x4_t)v.low, high = (int32x4_t)v.high;
+  return (Ints)(first ? vuzp2q_s32(low, high) : vuzp1q_s32(low, high));
+}
 INLINE Floats8 paired_shorts(Floats8 v) {
-  auto paired = [&](int half) {
-    int16x8_t rounded = (int16x8_t)round_to_ints(half_of(v, half));
-    return vtrn1q_s16(rounded, rounded);
-  };
-  const int16x8_t halves[] = {paired(0), paired(1)};
-  return load<Floats8>(halves);
+  const int16x8_t low = (int16x8_t)round_to_ints(v.low), high = (int16x8_t)round_to_ints(v.high);
+  return {(Floats)vtrn1q_s16(low, low), (Floats)vtrn1q_s16(high, high)};
 }
 
 template <int kSpan> struct Spread {
-  INLINE explicit Spread(Floats8 v) : halves{(Ints)half_of(v, 0), (Ints)half_of(v, 1)} {}
-  INLINE Ints operator[](int at) const { return halves[at / kSpan / 4][at / kSpan % 4] + Ints{}; }
-  Ints halves[2];
+  INLINE explicit Spread(Floats8 v) : values{(Ints)v.low, (Ints)v.high} {}
+  INLINE Ints operator[](int at) const { return values[at / kSpan] + Ints{}; }
+  Ints8 values;
 };
 
 // The dot product multiplies bytes, so each int16 is split into a signed high and low byte.

@@ -20,8 +20,6 @@ typedef int32_t Ints __attribute__((vector_size(kBytes)));
 typedef int16_t Shorts __attribute__((vector_size(kBytes)));
 typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
 typedef float Floats4 __attribute__((vector_size(16)));
-typedef float Floats8 __attribute__((vector_size(32)));
-typedef int32_t Ints8 __attribute__((vector_size(32)));
 constexpr int kFloats = kBytes / 4, kShorts = kBytes / 2;
 
 template <class T> INLINE T load(const void* from) {

@@ -4,6 +4,16 @@
 namespace la_jax {
 namespace {
 
+// a * b + c * d, with the neighbours in each 32 bits added up.
+INLINE Ints sum_of_products(Shorts a, Shorts b, Shorts c, Shorts d) {
+  return add_products(products(a, b), c, d);
+}
+
+// A value for each group of a chunk.
+typedef float Floats8 __attribute__((vector_size(32)));
+typedef int32_t Ints8 __attribute__((vector_size(32)));
+
+INLINE Floats8 to_floats8(Ints8 v) { return __builtin_convertvector(v, Floats8); }
 INLINE Floats8 repeat_half(const void* p) {
   return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(p)));
 }
@@ -13,8 +23,8 @@ template <int kStride> INLINE Floats8 read_halves(const uint8_t* p) {
   auto at = [p](int block) { return load<int16_t>(p + block * kStride); };
   return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
 }
-INLINE Floats8 bytes_to_floats(uint64_t bytes) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
+INLINE Ints8 widen_bytes(const void* p) {
+  return (Ints8)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)));
 }
 INLINE float largest_magnitude(Floats8 v) {
   v = _mm256_andnot_ps(_mm256_set1_ps(-0.0f), v);
