@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from la_jax.cli.flags import new_parser
+from la_jax.cli.running import leave
 
 COMMANDS = {
     "detect": "find things in pictures",
@@ -28,5 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return import_module(f"la_jax.{command}").main(words[1:])
 
 
+def script() -> None:
+    leave(main())
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    script()

@@ -8,13 +8,12 @@ examples:
 """
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from la_jax.checkpoints import open_checkpoint
 from la_jax.cli.flags import count, new_parser
-from la_jax.cli.running import run
+from la_jax.cli.running import leave, run
 from la_jax.conversion import convert, describe
 from la_jax.conversion.targets import TYPES, check_target
 
@@ -63,4 +62,4 @@ def _parser() -> argparse.ArgumentParser:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    leave(main())

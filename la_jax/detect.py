@@ -9,7 +9,6 @@ examples:
 import argparse
 import importlib.util
 import logging
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -18,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from la_jax.cli import flags
 from la_jax.cli.places import Places, add_place_flags, read_places
 from la_jax.cli.questions import Questions, add_question_flags, read_questions
-from la_jax.cli.running import progress, run
+from la_jax.cli.running import leave, progress, run
 from la_jax.cli.writers import CocoExport, JsonLines, save_picture
 from la_jax.errors import LaJaxError, OptionError, install_extra
 from la_jax.pictures import Picture, read_picture
@@ -128,4 +127,4 @@ def _report(outcomes: Iterable[Outcome], questions: Questions, places: Places, m
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    leave(main())

@@ -16,7 +16,7 @@ from typing import get_args
 
 from la_jax import evaluation
 from la_jax.cli import flags
-from la_jax.cli.running import progress, run
+from la_jax.cli.running import leave, progress, run
 from la_jax.evaluation.comparison import RESAMPLES
 from la_jax.evaluation.questions import AskFor, Protocol
 
@@ -164,4 +164,4 @@ def _show(result: evaluation.Evaluation, output: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    leave(main())

@@ -10,12 +10,11 @@ Repeat a command to resume its run.
 import argparse
 import dataclasses
 import logging
-import sys
 from collections.abc import Sequence
 from typing import Any, get_args
 
 from la_jax.cli import flags
-from la_jax.cli.running import progress, run
+from la_jax.cli.running import leave, progress, run
 from la_jax.config import Template
 from la_jax.runtime.settings import limit_threads
 from la_jax.training import Recipe, read_training_set, train
@@ -132,4 +131,4 @@ def _add_recipe_flags(parser: argparse.ArgumentParser) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    leave(main())

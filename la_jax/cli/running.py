@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from tqdm import tqdm
 
@@ -53,6 +53,13 @@ def run(command: Callable[[], int | None]) -> int:
         finally:
             _drop_unwritable_output()
         return 1
+
+
+def leave(status: int) -> NoReturn:
+    """End the process. A plain exit waits for what JAX is computing, which can take minutes."""
+    if status == INTERRUPTED:
+        os._exit(status)  # `run` has flushed the output
+    sys.exit(status)
 
 
 def progress(iterable: Iterable[Item], total: int | None, unit: str) -> Iterator[Item]:

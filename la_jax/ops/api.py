@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from la_jax.config import Backend
 from la_jax.ops import cudnn, native, portable
-from la_jax.ops.visibility import Visible, sees
+from la_jax.ops.visibility import Visible, for_rows
 from la_jax.ops.weights import Adapted, Packed, Weight
 
 
@@ -41,7 +41,6 @@ def attention(
     backend: Backend,
 ) -> Float[Array, "rows heads size"]:
     """Scaled dot-product attention. A scalar `visible` shows every row that many keys."""
-    visible = sees(visible[None]) if visible.ndim == 0 else visible
     fused = {
         "native": queries.shape[-1] <= native.MAX_HEAD_SIZE,
         "cudnn": len(queries) >= cudnn.MIN_ROWS,
@@ -65,15 +64,14 @@ _packed_matmul.defvjp(
 
 
 def _portable_attention(backend: Backend, q: Array, k: Array, v: Array, visible: Array) -> Array:
-    visible = jnp.broadcast_to(visible, (len(q), 3))
-    return portable.attention(q, k, v, visible, operand_type(backend))
+    return portable.attention(q, k, v, for_rows(visible, len(q)), operand_type(backend))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _fused_attention(backend: Backend, q: Array, k: Array, v: Array, visible: Array) -> Array:
     if backend == "cudnn":
         return cudnn.attention(q, k, v, visible)
-    return native.attention(q, k, v, jnp.broadcast_to(visible, (len(q), 3)))
+    return native.attention(q, k, v, for_rows(visible, len(q)))
 
 
 def _attention_backward(backend: Backend, inputs: tuple[Array, ...], y: Array) -> tuple[Any, ...]:

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from la_jax.ops import portable
-from la_jax.ops.visibility import Visible, as_mask, sees
+from la_jax.ops.visibility import Visible, as_mask, causal, for_rows
 
 MIN_ROWS = 64  # a decoding step has too few scores to gain from fusing
 
@@ -17,15 +17,15 @@ def attention(
     queries: Float[Array, "rows heads size"],
     keys: Float[Array, "slots kv_heads size"],
     values: Float[Array, "slots kv_heads size"],
-    visible: Visible,
+    visible: Visible | Int[Array, ""],
 ) -> Float[Array, "rows heads size"]:
-    if len(visible) == 1:  # one prefix for all rows needs no mask, which keeps memory linear
+    if visible.ndim == 0:  # one prefix for all rows needs no mask, which keeps memory linear
         limits: dict[str, Any] = {
             "query_seq_lengths": jnp.array([len(queries)], jnp.int32),
-            "key_value_seq_lengths": visible[:, 0],
+            "key_value_seq_lengths": visible[None].astype(jnp.int32),
         }
     else:
-        limits = {"mask": as_mask(visible, len(keys))[None, None]}
+        limits = {"mask": as_mask(for_rows(visible, len(queries)), len(keys))[None, None]}
     q, k, v = (part.astype(jnp.bfloat16)[None] for part in (queries, keys, values))
     out = jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **limits)
     return out[0].astype(jnp.float32)
@@ -37,12 +37,12 @@ def works(device: jax.Device, heads: int, kv_heads: int, size: int) -> bool:
     with jax.default_device(device):
         q, k, v = jax.random.normal(jax.random.key(0), (3, rows, heads, size))
         k, v = k[:, :kv_heads], v[:, :kv_heads]
-        for visible in sees(jnp.array([rows - 5])), sees(jnp.arange(rows) + 1):
+        for visible in jnp.int32(rows - 5), causal(jnp.arange(rows)):
             try:
                 fused = jax.jit(attention)(q, k, v, visible)
             except (RuntimeError, NotImplementedError, ValueError):
                 return False
-            tiled = portable.attention(q, k, v, jnp.broadcast_to(visible, (rows, 3)), jnp.float32)
+            tiled = portable.attention(q, k, v, for_rows(visible, rows), jnp.float32)
             if not jnp.allclose(fused, tiled, atol=0.05):
                 return False
     return True

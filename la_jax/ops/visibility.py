@@ -14,6 +14,11 @@ def sees(prefix: ArrayLike, start: ArrayLike = 0, end: ArrayLike = 0) -> Visible
     return jnp.stack(jnp.broadcast_arrays(prefix, start, end), axis=-1).astype(jnp.int32)
 
 
+def for_rows(visible: Visible | Int[Array, ""], rows: int) -> Visible:
+    """A scalar shows every row that many keys."""
+    return jnp.broadcast_to(sees(visible) if visible.ndim == 0 else visible, (rows, 3))
+
+
 def causal(slots: Int[Array, " rows"]) -> Visible:
     return sees(slots + 1)
 

@@ -32,3 +32,30 @@ def test_the_top_command(capsys, words, status, text):
         main(words)
     assert leaving.value.code == status
     assert text in capsys.readouterr()[bool(status)]
+
+
+ENDLESS_VISION = """
+import os, runpy, signal, sys
+import jax
+from la_jax.runtime import programs
+
+@jax.jit
+def endless(x):
+    return jax.lax.while_loop(lambda x: x[0, 0] == 0, lambda x: x @ x, x)
+
+def see(*_):
+    vectors = endless(jax.numpy.zeros((512, 512)))
+    os.kill(os.getpid(), signal.SIGINT)
+    return vectors
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+programs.see = see
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("words", [["la_jax.detect"], ["la_jax", "detect"]])
+def test_ctrl_c_does_not_wait_for_a_stage_to_finish(words):
+    command = [sys.executable, "-c", ENDLESS_VISION, *words, "--model", "demo", "--classes", "x"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (130, "Interrupted.")
