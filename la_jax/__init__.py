@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from la_jax import prompts
+    from la_jax import demo, prompts
     from la_jax.config import Config, Options
     from la_jax.decoding.generate import Generation, generate
     from la_jax.errors import LaJaxError
@@ -56,6 +56,7 @@ __all__ = [
     "Qwen2",
     "Result",
     "Scene",
+    "demo",
     "generate",
     "load",
     "prepare",
@@ -66,8 +67,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "prompts":
-        return import_module("la_jax.prompts")
+    if name in ("demo", "prompts"):
+        return import_module(f"la_jax.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'la_jax' has no attribute {name!r}")
     return getattr(import_module(f"la_jax.{_HOMES[name]}"), name)
