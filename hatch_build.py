@@ -15,9 +15,9 @@ class KernelBuild(BuildHookInterface):
         compiler = runpy.run_path(f"{self.root}/la_jax/ops/compiler.py")
         self.scratch = Path(tempfile.mkdtemp())
         try:
-            library = compiler["build"](
-                compiler["SOURCES"] if version == "editable" else self.scratch
-            )
+            folder = compiler["SOURCES"] if version == "editable" else self.scratch
+            if not (library := folder / compiler["library_name"]()).exists():
+                compiler["build"](folder)
         except compiler["CompileError"] as error:
             self.app.display_warning(f"Installing without the native kernels: {error}.")
             return

@@ -126,9 +126,16 @@ class _Canvas:
         roomy = bottom - top >= 2 * height  # or a tag inside would hide the very thing it names
         rows = [top - height, top, bottom, bottom - height] if roomy else [top - height, bottom]
         last_x, last_y = self.image.width - width, self.image.height - height
-        corners = [(max(0, min(x, last_x)), y) for y in rows for x in (left, right - width)]
+
+        def along(y: int) -> list[int]:
+            """Both corners, and then just past each tag that is in the way."""
+            row = left, y, right, y + height
+            ends = (other[2] for other in self.taken if _overlap(row, other))
+            return [left, right - width, *(end for end in ends if end < right)]
+
+        edges = [(max(0, min(x, last_x)), y) for y in rows for x in along(y)]
         level = max(0, min((top + bottom - height) // 2, last_y))
-        for x, y in *corners, (right, level), (left - width, level):
+        for x, y in *edges, (right, level), (left - width, level):
             if 0 <= x <= last_x and 0 <= y <= last_y:
                 yield x, y, x + width, y + height
 
