@@ -1,6 +1,9 @@
 """A short version of benchmarks/finetune_shape.py, over the quantized base."""
 
 import json
+import os
+
+import pytest
 
 from benchmarks.finetune_shape import FLAGS as RECIPE
 from benchmarks.finetune_shape import keeps_the_old, skill
@@ -13,6 +16,7 @@ from tests.support import small_gguf
 FLAGS = f"{RECIPE} --steps 600 --holdout 10 --validate-every 400"
 
 
+@pytest.mark.skipif(not os.environ.get("LA_JAX_SLOW"), reason="set LA_JAX_SLOW=1 to train for long")
 def test_lora_learns_a_new_shape_and_keeps_the_old(command, tmp_path):
     base, annotations = small_gguf("small-q4_k.gguf"), draw_shapes("training", 600)
     held_out = read_dataset(draw_shapes("held-out", 30, seed=2))
