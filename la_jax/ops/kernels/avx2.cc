@@ -13,22 +13,27 @@ constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
 
 INLINE __m128i half_register(const void* from) { return load<__m128i>(from); }
 
-// The next four serve the quantized formats. `load_groups` reads a register of bytes, whose second
-// 32, where it has room for them, lie a stride on. A piece is a quarter of a register:
-// `gather_pieces` takes one from each of four runs of 32 bytes, and `every_other` gives a value to
-// each quarter.
+// A register of bytes whose second 32, where it has room for them, lie a stride on.
 INLINE Shorts load_groups(const uint8_t* p, int) { return load<Shorts>(p); }
+// In each 128 bits, the first or the second half of a's and then of b's.
+INLINE Shorts interleave(Shorts a, Shorts b, int second) {
+  return (Shorts)(second ? _mm256_unpackhi_epi64((__m256i)a, (__m256i)b)
+                         : _mm256_unpacklo_epi64((__m256i)a, (__m256i)b));
+}
+// A piece, which is a quarter of a register, from each of four runs of 32 bytes.
 INLINE Shorts gather_pieces(const uint8_t* p, int piece) {
   auto two = [at = p + piece / 2 * 16](int first) {
-    return _mm256_set_m128i(half_register(at + first + 64), half_register(at + first));
+    return (Shorts)_mm256_set_m128i(half_register(at + first + 64), half_register(at + first));
   };
-  return (Shorts)(piece % 2 ? _mm256_unpackhi_epi64(two(0), two(32))
-                            : _mm256_unpacklo_epi64(two(0), two(32)));
+  return interleave(two(0), two(32), piece % 2);
 }
 INLINE Shorts repeat_piece(const void* p) { return (Shorts)_mm256_set1_epi64x(load<int64_t>(p)); }
-INLINE Ints every_other(__m256 v, int first) {
-  return (Ints)(first ? _mm256_movehdup_ps(v) : _mm256_moveldup_ps(v));
+// Fills each quarter with the low int16 of every other value.
+INLINE Ints every_other(Ints v, int first) {
+  const Ints picks = Ints{0, 0, 8, 8, 0, 0, 8, 8} * 0x01010101 + (first ? 0x05040504 : 0x01000100);
+  return (Ints)_mm256_shuffle_epi8((__m256i)v, (__m256i)picks);
 }
+INLINE Floats repeated(Floats all_alike) { return all_alike; }
 
 INLINE Ints widen_shorts(const void* p) { return (Ints)_mm256_cvtepu16_epi32(half_register(p)); }
 INLINE Floats widen_halves(const void* p) { return _mm256_cvtph_ps(half_register(p)); }
@@ -42,6 +47,12 @@ INLINE Shorts fraction_of(Shorts v, Shorts q15) {
 INLINE Floats add_pairs(Floats a, Floats b) { return _mm256_hadd_ps(a, b); }
 INLINE Shorts repeat_lane(const void* p) {
   return (Shorts)_mm256_broadcastsi128_si256(half_register(p));
+}
+INLINE Shorts pick_bytes(const void* sixteen, Ints picks) {
+  return (Shorts)_mm256_shuffle_epi8((__m256i)repeat_lane(sixteen), (__m256i)picks);
+}
+INLINE Shorts byte_products(Shorts a, Shorts b) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
 }
 INLINE Ints products(Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {

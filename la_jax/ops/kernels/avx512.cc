@@ -17,14 +17,19 @@ INLINE Shorts load_groups(const uint8_t* p, int stride) {
   __m512i twice = _mm512_broadcast_i64x4(half_register(p));
   return (Shorts)(stride ? _mm512_inserti64x4(twice, half_register(p + stride), 1) : twice);
 }
+INLINE Shorts interleave(Shorts a, Shorts b, int second) {
+  return (Shorts)(second ? _mm512_unpackhi_epi64((__m512i)a, (__m512i)b)
+                         : _mm512_unpacklo_epi64((__m512i)a, (__m512i)b));
+}
 INLINE Shorts gather_pieces(const uint8_t* p, int piece) {
   const __m512i a = load<__m512i>(p), b = load<__m512i>(p + 64);
   return (Shorts)(piece ? _mm512_shuffle_i32x4(a, b, 0xdd) : _mm512_shuffle_i32x4(a, b, 0x88));
 }
-INLINE Ints every_other(__m256 v, int first) {
-  const Ints lanes = Ints{0, 0, 0, 0, 2, 2, 2, 2, 4, 4, 4, 4, 6, 6, 6, 6} + first;
-  return (Ints)_mm512_permutexvar_epi32((__m512i)lanes, _mm512_castsi256_si512((__m256i)v));
+INLINE Ints every_other(__v8si v, int first) {
+  const Ints picks = (Ints{0, 0, 0, 0, 2, 2, 2, 2, 4, 4, 4, 4, 6, 6, 6, 6} + first) * 0x00020002;
+  return (Ints)_mm512_permutexvar_epi16((__m512i)picks, _mm512_castsi256_si512((__m256i)v));
 }
+INLINE Floats repeated(__m256 all_alike) { return splat(all_alike[0]); }
 INLINE Ints widen_shorts(const void* p) { return (Ints)_mm512_cvtepu16_epi32(half_register(p)); }
 INLINE Floats widen_halves(const void* p) { return _mm512_cvtph_ps(half_register(p)); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm512_cvtps_epi32(v); }
@@ -42,6 +47,12 @@ INLINE Shorts repeat_lane(const void* p) {
   return (Shorts)_mm512_broadcast_i32x4(load<__m128i>(p));
 }
 INLINE Shorts repeat_piece(const void* p) { return repeat_lane(p); }
+INLINE Shorts pick_bytes(const void* sixteen, Ints picks) {
+  return (Shorts)_mm512_shuffle_epi8((__m512i)repeat_lane(sixteen), (__m512i)picks);
+}
+INLINE Shorts byte_products(Shorts a, Shorts b) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+}
 INLINE Ints products(Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // GCC copies the intrinsic's sums

@@ -3,7 +3,7 @@
 // `decode(bytes, emit)` calls emit(offset, Shorts) for each part of the chunk and returns the unit.
 // No value exceeds kWeightRange, whatever the bytes are. The order is whichever is cheapest, and
 // `arrange(inputs)` puts a chunk of inputs in the same.
-// `dot(bytes, x, sum)` adds the chunk's product with one row of inputs, after `prepare(x)`.
+// `dot(bytes, x, sum)` adds the chunk's product with a lone row of inputs, given as its `Row`.
 #pragma once
 
 namespace la_jax {
@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kChunk = 256;
 constexpr float kWeightRange = 4096;
+constexpr float kInputLength = 32600;  // leaves room for rounding
 
 // The factor that takes `peak` to `range`; finite even for a peak of zero.
 INLINE float gain_to(float range, float peak) { return range / max(peak, 1e-30f); }
@@ -31,23 +32,22 @@ template <class Read> INLINE float chunk_peak(Read read) {
   return largest(max(even, odd));
 }
 
-// One chunk of a lone input row, in the forms that the formats multiply by.
-struct alignas(64) RowChunk {
-  float floats[kChunk];
-  int16_t values[kChunk];
-  float sums_of_16[kChunk / 16], sums_of_32[kChunk / 32];
-  float unit;  // over 256, because codes are multiplied from the top of an int16
-};
+// Rounds a chunk of input floats into `out`, and returns its unit: NaN if any input is.
+INLINE float round_inputs(const uint8_t* floats, int16_t* out) {
+  auto read = [floats](int at) { return load<Floats>(floats + 4 * at); };
+  float shrink = gain_to(1, chunk_peak(read));  // keeps the squares within float32
+  Floats squares = {};
+  UNROLL for (int at = 0; at < kChunk; at += kFloats) {
+    squares += (read(at) * shrink) * (read(at) * shrink);
+  }
+  float length = __builtin_sqrtf(total(squares)) / shrink;
+  round_chunk(read, gain_to(kInputLength, length), [out](int at, Shorts v) { store(out + at, v); });
+  return length * (1 / kInputLength);
+}
 
 // A dot product whose lanes are yet to be added up.
 struct RowSum {
   INLINE RowSum() { lanes[0] = lanes[1] = Floats{}; }  // with `= {}`, GCC clears them in memory
-  INLINE void add(int turn, Ints products, Ints scale) {
-    lanes[turn % 2] += to_floats(products) * (Floats)scale;
-  }
-  INLINE void add_offsets(Floats8 each, const float* sums_of_inputs) {
-    offsets = offsets + each * load<Floats8>(sums_of_inputs);
-  }
   INLINE float value() const {
     return total(fold(lanes[0] + lanes[1], plus) - fold(offsets, plus));
   }
@@ -58,14 +58,18 @@ struct RowSum {
 template <int kItemBytes, Floats (*kRead)(const void*)> struct FloatFormat {
   static constexpr int kBlockWeights = 1, kBlockBytes = kItemBytes;
   static void arrange(int16_t*) {}
-  static void prepare(RowChunk&) {}
   template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
     auto read = [bytes](int at) { return kRead(bytes + at * kItemBytes); };
     float peak = chunk_peak(read);
     round_chunk(read, gain_to(kWeightRange, peak), emit);
     return peak * (1 / kWeightRange);
   }
-  static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
+
+  struct alignas(64) Row {
+    explicit Row(const uint8_t* inputs) { memcpy(floats, inputs, sizeof floats); }
+    float floats[kChunk];
+  };
+  static INLINE void dot(const uint8_t* bytes, const Row& x, RowSum& sum) {
     UNROLL for (int at = 0; at < kChunk; at += kFloats) {
       sum.lanes[at / kFloats % 2] += kRead(bytes + at * kItemBytes) * load<Floats>(x.floats + at);
     }
@@ -89,11 +93,6 @@ struct Quantized {
       store(inputs + at, narrow(a << 16 >> 16, b << 16 >> 16));
       store(inputs + at + kShorts, narrow(a >> 16, b >> 16));
     }
-  }
-
-  static INLINE Ints times_inputs(Shorts even, Shorts odd, const RowChunk& x, int at) {
-    return sum_of_products(odd, load<Shorts>(x.values + at + kShorts), even,
-                           load<Shorts>(x.values + at));
   }
 
   // Emits code * step / 128 - offset.
@@ -121,12 +120,20 @@ struct Q8_0 : Quantized {
     return peak * (1.0f / 32);
   }
 
-  static void prepare(RowChunk&) {}
-  static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
+  struct alignas(64) Row {
+    explicit Row(const uint8_t* inputs) : unit(round_inputs(inputs, values) / 256) {
+      arrange(values);
+    }
+    int16_t values[kChunk];
+    float unit;  // over 256, because codes are multiplied from the top of an int16
+  };
+  static INLINE void dot(const uint8_t* bytes, const Row& x, RowSum& sum) {
     Spread<32> scales(read_halves<kBlockBytes>(bytes) * x.unit);
     UNROLL for (int at = 0; at < kChunk; at += kBytes) {  // an int32 just holds four products
       const Shorts both = codes(bytes, at);
-      sum.add(at / kBytes, times_inputs(evens(both), odds(both), x, at), scales[at]);
+      const Ints lanes = sum_of_products(odds(both), load<Shorts>(x.values + at + kShorts),
+                                         evens(both), load<Shorts>(x.values + at));
+      sum.lanes[at / kBytes % 2] += to_floats(lanes) * (Floats)scales[at];
     }
   }
 };

@@ -6,52 +6,72 @@
 namespace la_jax {
 namespace {
 
+typedef uint32_t Unsigned __attribute__((vector_size(kBytes)));
+
+// A constant with value(lane) in each 32 bits.
+template <class Value> INLINE Unsigned by_lane(Value value) {
+  Unsigned each = {};
+  UNROLL for (int lane = 0; lane < kFloats; lane++) each[lane] = value(lane);
+  return each;
+}
+
 // Shifts each 32 bits right by bits(lane), or left if the first lane's is negative. The callers
 // mask off what crosses from one byte to the next.
 template <class Bits> INLINE Shorts shift_lanes(Shorts v, Bits bits) {
-  typedef uint32_t Unsigned __attribute__((vector_size(kBytes)));
-  Unsigned each = {};
-  UNROLL for (int lane = 0; lane < kFloats; lane++) each[lane] = abs(bits(lane));
+  const Unsigned each = by_lane([&](int lane) { return abs(bits(lane)); });
   return (Shorts)(bits(0) < 0 ? (Unsigned)v << each : (Unsigned)v >> each);
 }
 
-// Codes have no sign here, which saves `dot` a mask: an even code, left in place under the odd one,
-// meets a 256th of the odd input, so that much is taken off its own input beforehand.
-// The weights' offsets meet each group's sum of inputs, and never the single ones.
-struct KQuant : Quantized {
-  static constexpr int kBlockWeights = kChunk;
-
-  static void prepare(RowChunk& x) {
-    float pairs[kChunk / 2];  // as the codes meet them, so that the roundings cancel
-    UNROLL for (int at = 0; at < kChunk; at += kShorts) {
-      const Ints both = load<Ints>(x.values + at);
-      const Ints odd = both >> 16, even = (both << 16 >> 16) - ((odd + 128) >> 8);
-      store(x.values + at, odd << 16 | (even & 0xffff));
-      store(pairs + at / 2, to_floats(256 * even + 257 * odd) * x.unit);
+// Codes are small and have no sign here, so `dot` leaves them as bytes and multiplies them by each
+// input's high and low byte apart. The weights' offsets meet each group's sum of inputs.
+template <int kGroup> struct alignas(64) ByteRow {
+  ByteRow(const uint8_t* inputs, void (*order)(int16_t*), float per_scale, float per_offset) {
+    alignas(64) int16_t values[kChunk];
+    const float own_unit = round_inputs(inputs, values);
+    for (int group = 0; group < kChunk / kGroup; group++) {
+      int32_t sum = 0;  // of the rounded inputs, so that the roundings cancel
+      for (int i = 0; i < kGroup; i++) sum += values[group * kGroup + i];
+      sums[group] = sum * (own_unit * per_offset);
     }
-    UNROLL for (int i = 0; i < 16; i++) x.sums_of_16[i] = total(load<Floats8>(pairs + 8 * i));
-    for (int i = 0; i < 8; i++) x.sums_of_32[i] = x.sums_of_16[2 * i] + x.sums_of_16[2 * i + 1];
+    order(values);
+    for (int i = 0; i < kChunk; i++) high[i] = (values[i] + 128) >> 8, low[i] = values[i];
+    unit = own_unit * per_scale;
   }
+  int8_t high[kChunk], low[kChunk];
+  float sums[kChunk / kGroup], unit;
+};
+
+// Products of codes and inputs whose lanes each keep to one group.
+struct GroupSum {
+  template <class Row> INLINE void add(Shorts codes, const Row& x, int at) {
+    high = add_byte_products(high, codes, load<Shorts>(x.high + at));
+    low = add_byte_products(low, codes, load<Shorts>(x.low + at));
+  }
+  ByteSum high = {}, low = {};
+};
+
+// The inputs' length bounds the whole of this, which fits an int32 even where a part wraps.
+struct ChunkSum {
+  INLINE void add(const GroupSum& groups, Ints scales) {
+    high += scale_byte_sum(groups.high, scales), low += scale_byte_sum(groups.low, scales);
+  }
+  INLINE Floats value() const { return to_floats((Ints)(((Unsigned)high << 8) + (Unsigned)low)); }
+  Ints high = {}, low = {};
 };
 
 // Q4_K and Q5_K: weight = d * scale * code - dmin * minimum, for eight groups of 32. Two groups
 // share 32 bytes, as their low and their high nibbles. A register takes a piece from each such
 // pair, so that a lane keeps to one group and is scaled only once.
-template <int kBits> struct OffsetKQuant : KQuant {
-  static constexpr int kBlockBytes = 16 + 32 * kBits, kPiece = kBytes / 4;
+template <int kBits> struct OffsetKQuant : Quantized {
+  static constexpr int kBlockWeights = kChunk, kBlockBytes = 16 + 32 * kBits, kPiece = kBytes / 4;
 
-  // Six bits each. The first four have a byte; the rest a nibble, and those bytes' spare bits.
-  struct Header {
-    INLINE explicit Header(const uint8_t* bytes) {
-      const Ints8 kNibbleAt = {0, 8, 16, 24, 4, 12, 20, 28};
-      const Ints8 own = widen_bytes(bytes + 4);
-      const Ints8 nibbles = (Ints8{} + load<int32_t>(bytes + 12)) >> kNibbleAt;
-      const Floats8 a = to_floats8(own & 63), b = to_floats8((own >> 2 & 48) | (nibbles & 15));
-      scales = Floats8{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
-      minimums = Floats8{a[4], a[5], a[6], a[7], b[4], b[5], b[6], b[7]};
-    }
-    Floats8 scales, minimums;
-  };
+  // For each group, 4 * scale and above it 16 * minimum, as int16. They are stored in six bits: the
+  // first four groups' in a byte each, the others' in a nibble and the top bits of those bytes.
+  static INLINE Ints8 header(const uint8_t* bytes) {
+    auto fours = [](int32_t a, int32_t b) { return Ints8{a, a, a, a, b, b, b, b}; };
+    const Ints8 picks = fours(0x00080004, 0x0c080c04) + Ints8{0, 1, 2, 3, 0, 1, 2, 3} * 0x01010101;
+    return weigh_bytes(bytes, picks, fours(0x003f003f, 0xf0c00fc0), fours(0x00100004, 0x01040401));
+  }
 
   // Calls use(offset, 0 for low nibbles or 1 for high, codes).
   template <class Use> static INLINE void each_register(const uint8_t* bytes, Use use) {
@@ -67,15 +87,15 @@ template <int kBits> struct OffsetKQuant : KQuant {
     }
   }
 
-  static void arrange(int16_t* inputs) {
+  static void order(int16_t* inputs) {
     int16_t natural[kChunk];
     memcpy(natural, inputs, sizeof natural);
     UNROLL for (int i = 0; i < kChunk / kPiece; i++) {
       const int pair = i % 4, high = i / 4 % 2, piece = i / 8;
       memcpy(inputs + i * kPiece, natural + 64 * pair + 32 * high + piece * kPiece, 2 * kPiece);
     }
-    Quantized::arrange(inputs);
   }
+  static void arrange(int16_t* inputs) { order(inputs), Quantized::arrange(inputs); }
 
   template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
     // The unit is a whole fraction of d, which keeps scale * code exact, unless the minimums need
@@ -86,38 +106,43 @@ template <int kBits> struct OffsetKQuant : KQuant {
       unit = __builtin_fabsf(unit) + __builtin_fabsf(dmin) * (1.0f / 64);
     }
     const float gain = gain_to(1, unit);
-    const Header header(bytes);
-    const Floats8 steps = paired_shorts(header.scales * (128 * d * gain));
-    const Floats8 offsets = paired_shorts(header.minimums * (dmin * gain));
+    const Ints8 both = header(bytes);
+    const Ints8 steps = round_to_ints8(to_floats8(both & 0xffff) * (128 / 4 * d * gain));
+    const Ints8 offsets = round_to_ints8(to_floats8(both >> 16) * (dmin / 16 * gain));
     each_register(bytes, [&](int at, int high, Shorts codes) {
       emit_scaled(at, codes, every_other(steps, high), every_other(offsets, high), emit);
     });
     return unit;
   }
 
-  static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
-    const Header header(bytes);
-    const Floats8 scales = header.scales * (repeat_half(bytes) * x.unit);
-    sum.add_offsets(header.minimums * repeat_half(bytes + 2), x.sums_of_32);
-    Ints lanes[] = {Ints{}, Ints{}};
-    each_register(bytes, [&](int at, int high, Shorts codes) {
-      lanes[high] += times_inputs(evens(codes), codes, x, at);
-    });
-    sum.add(0, lanes[0], every_other(scales, 0));
-    sum.add(1, lanes[1], every_other(scales, 1));
+  struct Row : ByteRow<32> {
+    explicit Row(const uint8_t* inputs) : ByteRow(inputs, order, 1.0f / 4, 1.0f / 16) {}
+  };
+  static INLINE void dot(const uint8_t* bytes, const Row& x, RowSum& sum) {
+    const Ints8 both = header(bytes);
+    const Floats8 offsets = to_floats8(both >> 16) * load<Floats8>(x.sums);
+    sum.offsets = sum.offsets + offsets * repeat_half(bytes + 2);
+    GroupSum groups[2];
+    each_register(bytes, [&](int at, int high, Shorts codes) { groups[high].add(codes, x, at); });
+    ChunkSum chunk;
+    UNROLL for (int high = 0; high < 2; high++) chunk.add(groups[high], every_other(both, high));
+    sum.lanes[0] += chunk.value() * (repeated(repeat_half(bytes)) * x.unit);
   }
 };
 using Q4_K = OffsetKQuant<4>;
 using Q5_K = OffsetKQuant<5>;
 
 // Weight = d * scale * (code - 32), with an int8 scale for every 16. That product fits as it is.
-struct Q6_K : KQuant {
-  static constexpr int kBlockBytes = 210;
-  static INLINE Shorts codes(const uint8_t* bytes, int at) {
-    const int half = at / 128, group = at / 32 % 4;
-    const Shorts nibbles = load_groups(bytes + 64 * half + at % 64, 32) >> group / 2 * 4;
-    const Shorts tops = shift_lanes(load_groups(bytes + 128 + 32 * half + at % 32, 0),
-                                    [group](int lane) { return 2 * (group + lane / 8) - 4; });
+struct Q6_K : Quantized {
+  static constexpr int kBlockWeights = kChunk, kBlockBytes = 210;
+
+  // The codes from `at` on, within a half of the chunk. read(offset, distance to the second half's
+  // bytes, stride for load_groups) supplies the bytes.
+  template <class Read> static INLINE Shorts codes(int at, Read read) {
+    const int run = at / 32;
+    const Shorts nibbles = read(at % 64, 64, 32) >> run / 2 * 4;
+    const Shorts tops = shift_lanes(read(128 + at % 32, 32, 0),
+                                    [run](int lane) { return 2 * (run + lane / 8) - 4; });
     return (nibbles & 0x0f0f) | (tops & 0x3030);
   }
   static INLINE Floats8 scales(const uint8_t* bytes, int half) {
@@ -128,22 +153,47 @@ struct Q6_K : KQuant {
     auto of_half = [=](int half) { return Spread<16>(paired_shorts(scales(bytes, half) * 128)); };
     const Spread<16> steps[] = {of_half(0), of_half(1)};
     UNROLL for (int at = 0; at < kChunk; at += kBytes) {
-      Shorts centred = (Shorts)((Bytes)codes(bytes, at) - 32);
+      auto read = [=](int from, int second, int stride) {
+        return load_groups(bytes + from + at / 128 * second, stride);
+      };
+      Shorts centred = (Shorts)((Bytes)codes(at % 128, read) - 32);
       emit_scaled(at, centred, steps[at / 128][at % 128], Ints{}, emit);
     }
     return repeat_half(bytes + 208)[0];
   }
 
-  static INLINE void dot(const uint8_t* bytes, const RowChunk& x, RowSum& sum) {
-    const Floats8 d = repeat_half(bytes + 208), unit = d * x.unit;
-    const Floats8 first = scales(bytes, 0), second = scales(bytes, 1);
-    const Spread<16> halves[] = {Spread<16>(first * unit), Spread<16>(second * unit)};
-    sum.add_offsets(first * (d * 32), x.sums_of_16);
-    sum.add_offsets(second * (d * 32), x.sums_of_16 + 8);
-    UNROLL for (int at = 0; at < kChunk; at += kBytes) {
-      const Shorts both = codes(bytes, at);
-      sum.add(at / kBytes, times_inputs(evens(both), both, x, at), halves[at / 128][at % 128]);
+  // `dot` gives each 128 bits of a register eight codes from either half of the chunk, so that two
+  // registers share their scales.
+  static void order(int16_t* inputs) {
+    int16_t natural[kChunk];
+    memcpy(natural, inputs, sizeof natural);
+    UNROLL for (int at = 0; at < kChunk; at += 8) {
+      const int half = at / 8 % 2, piece = at / kBytes % 2;
+      const int group = at / (2 * kBytes) * kBytes + at % kBytes / 16 * 16;
+      memcpy(inputs + at, natural + 128 * half + group + 8 * piece, 16);
     }
+  }
+  struct Row : ByteRow<16> {
+    explicit Row(const uint8_t* inputs) : ByteRow(inputs, order, 1, 32) {}
+  };
+  static INLINE void dot(const uint8_t* bytes, const Row& x, RowSum& sum) {
+    const Floats8 d = repeat_half(bytes + 208);
+    sum.offsets = sum.offsets + d * (scales(bytes, 0) * load<Floats8>(x.sums) +
+                                     scales(bytes, 1) * load<Floats8>(x.sums + 8));
+    ChunkSum chunk;
+    UNROLL for (int at = 0; at < 128; at += kBytes) {
+      GroupSum groups;
+      UNROLL for (int piece = 0; piece < 2; piece++) {
+        auto read = [=](int from, int second, int stride) {
+          return interleave(load_groups(bytes + from, stride),
+                            load_groups(bytes + from + second, stride), piece);
+        };
+        groups.add(codes(at, read), x, 2 * at + piece * kBytes);
+      }
+      auto group = [at](int lane) { return (at / 16 + lane / 4 + lane / 2 % 2 * 8) * 0x01010101; };
+      chunk.add(groups, (Ints)(pick_bytes(bytes + 192, (Ints)by_lane(group)) >> 8));
+    }
+    sum.lanes[0] += chunk.value() * (repeated(d) * x.unit);
   }
 };
 

@@ -9,13 +9,14 @@
 // a tile of weight rows is decoded to the cache and meets every panel of input rows there.
 #pragma once
 
+#include <new>
+
 #include "formats.h"
 #include "kquants.h"
 
 namespace la_jax {
 namespace {
 
-constexpr float kInputLength = 32600;  // leaves room for rounding
 constexpr int kLanes = kBytes / 16;    // input rows in a vector
 constexpr int kPanelRows = kLanes * kTileVectors;
 constexpr int kStep = kLanes * kLaneDepth;  // int16 in an operand
@@ -41,34 +42,12 @@ template <int kBlockWeights, int kBlockBytes> struct Chunked {
   int64_t row_bytes;
 };
 template <class Format> using Weights = Chunked<Format::kBlockWeights, Format::kBlockBytes>;
-
-// Rounds one chunk of an input row into `out`, and returns its unit: NaN if any input is.
-INLINE float round_inputs(const Matmul& m, int64_t row, int64_t chunk, int16_t* out) {
-  uint8_t spare[4 * kChunk];
-  const uint8_t* bytes = Chunked<1, 4>(m.x, m.depth).chunk(row, chunk, spare);
-  auto read = [bytes](int at) { return load<Floats>(bytes + 4 * at); };
-  float shrink = gain_to(1, chunk_peak(read));  // keeps the squares within float32
-  Floats squares = {};
-  UNROLL for (int at = 0; at < kChunk; at += kFloats) {
-    squares += (read(at) * shrink) * (read(at) * shrink);
-  }
-  float length = __builtin_sqrtf(total(squares)) / shrink;
-  round_chunk(read, gain_to(kInputLength, length), [out](int at, Shorts v) { store(out + at, v); });
-  return length * (1 / kInputLength);
-}
-
-template <class Format> void fill_row(const Matmul& m, int64_t chunk, RowChunk& out) {
-  uint8_t spare[4 * kChunk];
-  memcpy(out.floats, Chunked<1, 4>(m.x, m.depth).chunk(0, chunk, spare), sizeof out.floats);
-  out.unit = round_inputs(m, 0, chunk, out.values) / 256;
-  Format::prepare(out);
-  Format::arrange(out.values);
-}
+using Inputs = Chunked<1, sizeof(float)>;
 
 // Goes through both halves of the outputs side by side, so that a long input row, which the
 // weights push out of the first cache, is fetched half as often.
 template <class Format>
-void multiply_row(const Matmul& m, const RowChunk* x, int64_t from, int64_t to) {
+void multiply_row(const Matmul& m, const typename Format::Row* x, int64_t from, int64_t to) {
   const Weights<Format> weights(m.weights, m.depth);
   const int64_t chunks = ceil_div(m.depth, kChunk), half = (to - from) / 2;
   uint8_t spare[weights.kChunkBytes];
@@ -102,11 +81,13 @@ struct alignas(64) PanelChunk {
 
 void fill_panel(const Matmul& m, int64_t panel, int64_t chunks, void (*arrange)(int16_t*),
                 PanelChunk* out) {
+  const Inputs inputs(m.x, m.depth);
+  uint8_t spare[Inputs::kChunkBytes];
   for (int64_t chunk = 0; chunk < chunks; chunk++) {
     for (int r = 0; r < kPanelRows; r++) {
       alignas(64) int16_t values[kChunk];
-      int64_t row = min(panel * kPanelRows + r, m.rows - 1);
-      store(out[chunk].units[r], round_inputs(m, row, chunk, values) - Floats4{});
+      const uint8_t* floats = inputs.chunk(min(panel * kPanelRows + r, m.rows - 1), chunk, spare);
+      store(out[chunk].units[r], round_inputs(floats, values) - Floats4{});
       arrange(values);
       encode_inputs(values, kChunk);
       for (int step = 0; step < kChunk / kLaneDepth; step++) {
@@ -253,9 +234,11 @@ template <class Format> const char* multiply(const Matmul& m, const Threads& thr
   };
 
   if (m.rows == 1) {
-    RowChunk* x = scratch.get<RowChunk>(chunks);
+    using Row = typename Format::Row;
+    Row* x = scratch.get<Row>(chunks);
     if (!x) return "out of memory";
-    for (int64_t c = 0; c < chunks; c++) fill_row<Format>(m, c, x[c]);
+    uint8_t spare[Inputs::kChunkBytes];
+    for (int64_t c = 0; c < chunks; c++) new (x + c) Row(Inputs(m.x, m.depth).chunk(0, c, spare));
     each_run([&](int64_t from, int64_t to) { multiply_row<Format>(m, x, from, to); });
     return nullptr;
   }

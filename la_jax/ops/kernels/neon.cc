@@ -12,15 +12,22 @@ constexpr int kTileOutputs = 3, kTileVectors = 3;  // 18 sums and 8 operands in 
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 4;
 
 INLINE Shorts load_groups(const uint8_t* p, int) { return load<Shorts>(p); }
+INLINE Shorts interleave(Shorts a, Shorts b, int second) {
+  return (Shorts)(second ? vtrn2q_u64((uint64x2_t)a, (uint64x2_t)b)
+                         : vtrn1q_u64((uint64x2_t)a, (uint64x2_t)b));
+}
 INLINE Shorts gather_pieces(const uint8_t* p, int piece) {
   auto of = [at = p + piece / 4 * 16](int pair) { return load<uint32x4_t>(at + 32 * pair); };
   auto two = [&](int pair) {
     uint32x4_t a = of(pair), b = of(pair + 1);
-    return (uint64x2_t)(piece % 2 ? vtrn2q_u32(a, b) : vtrn1q_u32(a, b));
+    return (Shorts)(piece % 2 ? vtrn2q_u32(a, b) : vtrn1q_u32(a, b));
   };
-  return (Shorts)(piece % 4 < 2 ? vtrn1q_u64(two(0), two(2)) : vtrn2q_u64(two(0), two(2)));
+  return interleave(two(0), two(2), piece / 2 % 2);
 }
 INLINE Shorts repeat_piece(const void* p) { return (Shorts)(load<int32_t>(p) + Ints{}); }
+INLINE Shorts pick_bytes(const void* sixteen, Ints picks) {
+  return (Shorts)vqtbl1q_u8(load<uint8x16_t>(sixteen), (uint8x16_t)picks);
+}
 INLINE Ints widen_shorts(const void* p) { return (Ints)vmovl_u16(load<uint16x4_t>(p)); }
 INLINE Floats widen_halves(const void* p) { return (Floats)vcvt_f32_f16(load<float16x4_t>(p)); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)vcvtnq_s32_f32((float32x4_t)v); }
@@ -41,6 +48,12 @@ INLINE Ints sum_of_products(Shorts a, Shorts b, Shorts c, Shorts d) {
                           vmlal_high_s16(second, (int16x8_t)c, (int16x8_t)d));
 }
 
+typedef Ints ByteSum;
+INLINE ByteSum add_byte_products(ByteSum sum, Shorts codes, Shorts bytes) {
+  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)bytes);
+}
+INLINE Ints scale_byte_sum(ByteSum sum, Ints paired) { return sum * (paired >> 16); }
+
 // A value for each group of a chunk. GCC would keep a vector of eight in memory.
 template <class Vector> struct Eight {
   INLINE auto operator[](int i) const { return (i < 4 ? low : high)[i % 4]; }
@@ -58,6 +71,8 @@ typedef Eight<Ints> Ints8;
 BY_HALVES(+) BY_HALVES(-) BY_HALVES(*) BY_HALVES(&) BY_HALVES(|) BY_HALVES(>>)
 
 INLINE Floats8 to_floats8(Ints8 v) { return {to_floats(v.low), to_floats(v.high)}; }
+INLINE Ints8 round_to_ints8(Floats8 v) { return {round_to_ints(v.low), round_to_ints(v.high)}; }
+INLINE Floats repeated(Floats8 all_alike) { return all_alike.low; }
 INLINE Floats8 repeat_half(const void* p) {
   const Floats four = splat(load<__fp16>(p));
   return {four, four};
@@ -71,12 +86,21 @@ INLINE Ints8 widen_bytes(const void* p) {
   const int16x8_t shorts = vmovl_s8(load<int8x8_t>(p));
   return {(Ints)vmovl_s16(vget_low_s16(shorts)), (Ints)vmovl_high_s16(shorts)};
 }
+INLINE Ints8 weigh_bytes(const void* sixteen, Ints8 picks, Ints8 masks, Ints8 weights) {
+  auto four = [sixteen](Ints pick, Ints mask, Ints weight) {
+    const uint8x16_t a = (uint8x16_t)((Ints)pick_bytes(sixteen, pick) & mask);
+    const uint8x16_t b = (uint8x16_t)weight;
+    return (Ints)vpaddq_u16(vmull_u8(vget_low_u8(a), vget_low_u8(b)), vmull_high_u8(a, b));
+  };
+  return {four(picks.low, masks.low, weights.low), four(picks.high, masks.high, weights.high)};
+}
 INLINE float largest_magnitude(Floats8 v) {
   return largest(max(magnitude(v.low), magnitude(v.high)));
 }
-INLINE Ints every_other(Floats8 v, int first) {
+INLINE Ints every_other(Ints8 v, int first) {
   const int32x4_t low = (int32x4_t)v.low, high = (int32x4_t)v.high;
-  return (Ints)(first ? vuzp2q_s32(low, high) : vuzp1q_s32(low, high));
+  const int16x8_t four = (int16x8_t)(first ? vuzp2q_s32(low, high) : vuzp1q_s32(low, high));
+  return (Ints)vtrn1q_s16(four, four);
 }
 INLINE Floats8 paired_shorts(Floats8 v) {
   const int16x8_t low = (int16x8_t)round_to_ints(v.low), high = (int16x8_t)round_to_ints(v.high);

@@ -9,11 +9,21 @@ INLINE Ints sum_of_products(Shorts a, Shorts b, Shorts c, Shorts d) {
   return add_products(products(a, b), c, d);
 }
 
+// Sums of products of codes and signed bytes. An int16 holds eight of five bits or four of six.
+typedef Shorts ByteSum;
+INLINE ByteSum add_byte_products(ByteSum sum, Shorts codes, Shorts bytes) {
+  sum += byte_products(codes, bytes);
+  asm("" : "+v"(sum));  // or GCC adds them up last, and spills the products meanwhile
+  return sum;
+}
+INLINE Ints scale_byte_sum(ByteSum sum, Ints paired) { return products(sum, (Shorts)paired); }
+
 // A value for each group of a chunk.
 typedef float Floats8 __attribute__((vector_size(32)));
 typedef int32_t Ints8 __attribute__((vector_size(32)));
 
 INLINE Floats8 to_floats8(Ints8 v) { return __builtin_convertvector(v, Floats8); }
+INLINE Ints8 round_to_ints8(Floats8 v) { return (Ints8)_mm256_cvtps_epi32(v); }
 INLINE Floats8 repeat_half(const void* p) {
   return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(p)));
 }
@@ -25,6 +35,12 @@ template <int kStride> INLINE Floats8 read_halves(const uint8_t* p) {
 }
 INLINE Ints8 widen_bytes(const void* p) {
   return (Ints8)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)));
+}
+// Picks 32 bytes from sixteen, masks them, and makes an int16 of each two by their weights.
+INLINE Ints8 weigh_bytes(const void* sixteen, Ints8 picks, Ints8 masks, Ints8 weights) {
+  const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(sixteen));
+  const __m256i picked = _mm256_shuffle_epi8(twice, (__m256i)picks) & (__m256i)masks;
+  return (Ints8)_mm256_maddubs_epi16(picked, (__m256i)weights);
 }
 INLINE float largest_magnitude(Floats8 v) {
   v = _mm256_andnot_ps(_mm256_set1_ps(-0.0f), v);
