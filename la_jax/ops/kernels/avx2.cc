@@ -9,6 +9,7 @@ namespace la_jax {
 namespace {
 
 constexpr int kTileOutputs = 4, kTileVectors = 3;  // 12 sums in 16 registers
+constexpr int kSlabChunks = 16;
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 2;
 
 INLINE __m128i half_register(const void* from) { return load<__m128i>(from); }

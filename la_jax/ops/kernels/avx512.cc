@@ -9,6 +9,7 @@ namespace la_jax {
 namespace {
 
 constexpr int kTileOutputs = 6, kTileVectors = 4;  // 24 sums in 32 registers
+constexpr int kSlabChunks = 8;
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 4;
 
 INLINE __m256i half_register(const void* from) { return load<__m256i>(from); }

@@ -1,8 +1,8 @@
 // Every weight format, decoded to one common form: a chunk of 256 int16 and one float unit.
 //
-// `decode(bytes, emit)` calls emit(offset, Shorts) for each part of the chunk and returns the unit.
-// No value exceeds kWeightRange, whatever the bytes are. The order is whichever is cheapest, and
-// `arrange(inputs)` puts a chunk of inputs in the same.
+// `scaling(bytes)` finds the unit, and `decode(bytes, scaling, emit)` calls emit(offset, Shorts)
+// for each part. No value exceeds kWeightRange, whatever the bytes are. The order is whichever is
+// cheapest, and `arrange(inputs)` puts a chunk of inputs in the same.
 // `dot(bytes, x, sum)` adds the chunk's product with a lone row of inputs, given as its `Row`.
 #pragma once
 
@@ -58,11 +58,18 @@ struct RowSum {
 template <int kItemBytes, Floats (*kRead)(const void*)> struct FloatFormat {
   static constexpr int kBlockWeights = 1, kBlockBytes = kItemBytes;
   static void arrange(int16_t*) {}
-  template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
-    auto read = [bytes](int at) { return kRead(bytes + at * kItemBytes); };
-    float peak = chunk_peak(read);
-    round_chunk(read, gain_to(kWeightRange, peak), emit);
-    return peak * (1 / kWeightRange);
+  static INLINE auto reader(const uint8_t* bytes) {
+    return [bytes](int at) { return kRead(bytes + at * kItemBytes); };
+  }
+
+  struct Scaling { float unit, gain; };
+  static INLINE Scaling scaling(const uint8_t* bytes) {
+    const float peak = chunk_peak(reader(bytes));
+    return {peak * (1 / kWeightRange), gain_to(kWeightRange, peak)};
+  }
+  template <class Emit>
+  static INLINE void decode(const uint8_t* bytes, const Scaling& by, Emit emit) {
+    round_chunk(reader(bytes), by.gain, emit);
   }
 
   struct alignas(64) Row {
@@ -110,14 +117,18 @@ struct Q8_0 : Quantized {
     return load_groups(bytes + at / 32 * kBlockBytes + 2 + at % 32, kBlockBytes);
   }
 
-  template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
-    Floats8 scales = read_halves<kBlockBytes>(bytes);
-    float peak = largest_magnitude(scales);
-    Spread<32> steps(paired_shorts(scales * gain_to(32 * 128, peak)));
+  struct Scaling { Floats8 steps; float unit; };
+  static INLINE Scaling scaling(const uint8_t* bytes) {
+    const Floats8 scales = read_halves<kBlockBytes>(bytes);
+    const float peak = largest_magnitude(scales);
+    return {paired_shorts(scales * gain_to(32 * 128, peak)), peak * (1.0f / 32)};
+  }
+  template <class Emit>
+  static INLINE void decode(const uint8_t* bytes, const Scaling& by, Emit emit) {
+    const Spread<32> steps(by.steps);
     UNROLL for (int at = 0; at < kChunk; at += kBytes) {
       emit_scaled(at, codes(bytes, at), steps[at], Ints{}, emit);
     }
-    return peak * (1.0f / 32);
   }
 
   struct alignas(64) Row {

@@ -97,7 +97,8 @@ template <int kBits> struct OffsetKQuant : Quantized {
   }
   static void arrange(int16_t* inputs) { order(inputs), Quantized::arrange(inputs); }
 
-  template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
+  struct Scaling { Ints8 steps, offsets; float unit; };
+  static INLINE Scaling scaling(const uint8_t* bytes) {
     // The unit is a whole fraction of d, which keeps scale * code exact, unless the minimums need
     // more room: then it covers both terms, whatever their signs.
     const float d = repeat_half(bytes)[0], dmin = repeat_half(bytes + 2)[0];
@@ -107,12 +108,16 @@ template <int kBits> struct OffsetKQuant : Quantized {
     }
     const float gain = gain_to(1, unit);
     const Ints8 both = header(bytes);
-    const Ints8 steps = round_to_ints8(to_floats8(both & 0xffff) * (128 / 4 * d * gain));
-    const Ints8 offsets = round_to_ints8(to_floats8(both >> 16) * (dmin / 16 * gain));
+    return {round_to_ints8(to_floats8(both & 0xffff) * (128 / 4 * d * gain)),
+            round_to_ints8(to_floats8(both >> 16) * (dmin / 16 * gain)), unit};
+  }
+  template <class Emit>
+  static INLINE void decode(const uint8_t* bytes, const Scaling& by, Emit emit) {
+    const Ints steps[] = {every_other(by.steps, 0), every_other(by.steps, 1)};
+    const Ints offsets[] = {every_other(by.offsets, 0), every_other(by.offsets, 1)};
     each_register(bytes, [&](int at, int high, Shorts codes) {
-      emit_scaled(at, codes, every_other(steps, high), every_other(offsets, high), emit);
+      emit_scaled(at, codes, steps[high], offsets[high], emit);
     });
-    return unit;
   }
 
   struct Row : ByteRow<32> {
@@ -149,9 +154,14 @@ struct Q6_K : Quantized {
     return to_floats8(widen_bytes(bytes + 192 + 8 * half));
   }
 
-  template <class Emit> static INLINE float decode(const uint8_t* bytes, Emit emit) {
-    auto of_half = [=](int half) { return Spread<16>(paired_shorts(scales(bytes, half) * 128)); };
-    const Spread<16> steps[] = {of_half(0), of_half(1)};
+  struct Scaling { Floats8 steps[2]; float unit; };
+  static INLINE Scaling scaling(const uint8_t* bytes) {
+    auto of_half = [=](int half) { return paired_shorts(scales(bytes, half) * 128); };
+    return {{of_half(0), of_half(1)}, repeat_half(bytes + 208)[0]};
+  }
+  template <class Emit>
+  static INLINE void decode(const uint8_t* bytes, const Scaling& by, Emit emit) {
+    const Spread<16> steps[] = {Spread<16>(by.steps[0]), Spread<16>(by.steps[1])};
     UNROLL for (int at = 0; at < kChunk; at += kBytes) {
       auto read = [=](int from, int second, int stride) {
         return load_groups(bytes + from + at / 128 * second, stride);
@@ -159,7 +169,6 @@ struct Q6_K : Quantized {
       Shorts centred = (Shorts)((Bytes)codes(at % 128, read) - 32);
       emit_scaled(at, centred, steps[at / 128][at % 128], Ints{}, emit);
     }
-    return repeat_half(bytes + 208)[0];
   }
 
   // `dot` gives each 128 bits of a register eight codes from either half of the chunk, so that two

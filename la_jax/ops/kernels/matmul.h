@@ -20,8 +20,8 @@ namespace {
 constexpr int kLanes = kBytes / 16;    // input rows in a vector
 constexpr int kPanelRows = kLanes * kTileVectors;
 constexpr int kStep = kLanes * kLaneDepth;  // int16 in an operand
-constexpr int kBlockOutputs = 48;           // weight rows decoded at once...
-constexpr int kSlabChunks = 8;              // ...and how much of each: together 192 KB, for the L2
+// Weight rows decoded at once, kSlabChunks of each: 192 KB, for the second cache.
+constexpr int kBlockOutputs = 384 / kSlabChunks;
 constexpr int64_t kFewRows = 32, kBandRows = 1024;
 constexpr int kPrefetchBytes = 2048;
 
@@ -103,11 +103,17 @@ void fill_tile(const Matmul& m, int64_t output, int64_t first, int64_t chunks, T
   const Weights<Format> weights(m.weights, m.depth);
   uint8_t spare[weights.kChunkBytes];
   for (int r = 0; r < kTileOutputs; r++) {
+    const int64_t row = min(output + r, m.outputs - 1);
+    typename Format::Scaling scalings[kSlabChunks];  // first, so that their long chains overlap
+    for (int64_t c = 0; c < chunks; c++) {
+      scalings[c] = Format::scaling(weights.chunk(row, first + c, spare));
+    }
     for (int64_t c = 0; c < chunks; c++) {
       int16_t* values = out[c].values[r];
-      const uint8_t* bytes = weights.chunk(min(output + r, m.outputs - 1), first + c, spare);
-      out[c].units[r] = Format::decode(bytes, [=](int at, Shorts w) { store(values + at, w); });
+      Format::decode(weights.chunk(row, first + c, spare), scalings[c],
+                     [=](int at, Shorts w) { store(values + at, w); });
       encode_weights(values, kChunk);
+      out[c].units[r] = scalings[c].unit;
     }
   }
 }

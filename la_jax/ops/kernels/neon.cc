@@ -9,6 +9,7 @@ namespace la_jax {
 namespace {
 
 constexpr int kTileOutputs = 3, kTileVectors = 3;  // 18 sums and 8 operands in 32 registers
+constexpr int kSlabChunks = 8;
 constexpr int kFloatTileRows = 6, kFloatTileVectors = 4;
 
 INLINE Shorts load_groups(const uint8_t* p, int) { return load<Shorts>(p); }
