@@ -19,7 +19,7 @@ from la_jax.decoding import rules
 from la_jax.decoding.sampling import Logits, Sampling, filtered, pick
 from la_jax.decoding.state import BLOCK, Method, State, append
 from la_jax.model.qwen2 import Hidden, Qwen2
-from la_jax.ops.visibility import Visible, causal, sees
+from la_jax.ops.visibility import Visible, causal, only_for, sees
 from la_jax.ops.weights import Params
 
 Rows = tuple[Int[Array, " rows"], Int[Array, " rows"], Visible]  # tokens, positions, mask
@@ -100,18 +100,22 @@ def verified_step(method: Method, params: Params, sampling: Sampling, state: Sta
 
 def _uncached_rows(state: State, count: int) -> Rows:
     slots = state.cached + jnp.arange(count)
-    return state.record.token[slots], slots, causal(slots)
+    visible = only_for(causal(slots), slots < state.length + state.drafted)
+    return state.record.token[slots], slots, visible
 
 
 def _wide_rows(method: Method, state: State) -> Rows:
     end = state.length + state.drafted
-    block = block_rows(method.config, state.record.token[end - 1], end, state.cached + BLOCK)
+    last_token = state.record.token[end - 1]
+    tokens, positions, visible = block_rows(method.config, last_token, end, state.cached + BLOCK)
+    block = tokens, positions, only_for(visible, state.in_blocks)
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), _uncached_rows(state, BLOCK), block)
 
 
 def _feed(method: Method, params: Params, state: State, rows: Rows) -> tuple[Hidden, State]:
     """Padding and block rows land in the cache past the sequence, where later steps overwrite."""
     tokens, positions, visible = rows
+    visible = only_for(visible, state.running)  # a batch steps its finished answers too
     model = Qwen2(method.config.language).bind({"params": params["language"]})
     hidden, cache = model(model.embed(tokens), state.cache, state.cached, positions, visible)
     return hidden, state.updated(cache=cache)

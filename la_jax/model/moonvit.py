@@ -48,20 +48,22 @@ class Block(nn.Module):
         self, x: Float[Array, "rows width"], turn: Turn, patch_count: Int[Array, ""]
     ) -> Float[Array, "rows width"]:
         config = self.config
+        is_patch = jnp.arange(len(x))[:, None] < patch_count
 
-        def linear(name: str, outputs: int) -> Linear:
-            return Linear(outputs, config.backend, name=name)
+        def linear(name: str, outputs: int, inputs: Array) -> Array:
+            inputs = jnp.where(is_patch, inputs, 0)  # the CPU kernels skip rows of zeros
+            return Linear(outputs, config.backend, name=name)(inputs)
 
-        qkv = linear("wqkv", 3 * config.width)(LayerNorm(config.norm_eps, name="norm0")(x))
+        qkv = linear("wqkv", 3 * config.width, LayerNorm(config.norm_eps, name="norm0")(x))
         q, k, v = (part.reshape(len(x), config.heads, -1) for part in jnp.split(qkv, 3, axis=1))
         q, k = rotate_pairs(q, turn), rotate_pairs(k, turn)
         self.sow("intermediates", "queries", q)
         self.sow("intermediates", "keys", k)
         mixed = attention(q, k, v, patch_count, config.backend)
-        x += linear("wo", config.width)(rearrange(mixed, "rows heads size -> rows (heads size)"))
+        x += linear("wo", config.width, rearrange(mixed, "rows heads size -> rows (heads size)"))
 
-        hidden = linear("fc0", config.mlp_width)(LayerNorm(config.norm_eps, name="norm1")(x))
-        return x + linear("fc1", config.width)(jax.nn.gelu(hidden, approximate=True))
+        hidden = linear("fc0", config.mlp_width, LayerNorm(config.norm_eps, name="norm1")(x))
+        return x + linear("fc1", config.width, jax.nn.gelu(hidden, approximate=True))
 
 
 def rotary_2d(row: Int[Array, " rows"], column: Int[Array, " rows"], config: VisionConfig) -> Turn:

@@ -12,7 +12,7 @@ from la_jax.config import LanguageConfig
 from la_jax.model.layers import Linear, RMSNorm, Turn, matrix
 from la_jax.model.repeating import call_repeated
 from la_jax.ops.api import attention, operand_type
-from la_jax.ops.visibility import Visible, causal
+from la_jax.ops.visibility import Visible, causal, for_rows, zero_padding
 from la_jax.ops.weights import take_rows
 
 Hidden = Float[Array, "rows width"]
@@ -65,13 +65,14 @@ class Qwen2(nn.Module):
         """Run embedded rows, writing their keys and values to the cache from `first_slot` on.
 
         By default the cache holds just these rows, a row's position is its slot, and attention
-        is causal.
+        is causal. Rows that see nothing are padding, and their results mean nothing.
         """
         config, slots = self.config, first_slot + jnp.arange(len(x))
         frequencies = config.rope_base ** -(jnp.arange(0, config.head_size, 2) / config.head_size)
         angles = jnp.outer(slots if positions is None else positions, frequencies)[:, None]
         visible = causal(slots) if visible is None else visible
         placement = Placement(Turn.by(angles), visible, first_slot)
+        x = zero_padding(x, for_rows(visible, len(x)))  # no bias reaches x, so they stay zeros
 
         updated = []
         for layer, past in zip(self.layer, cache or empty_cache(config, len(x)), strict=True):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from la_jax.ops import portable
-from la_jax.ops.visibility import Visible, as_mask, causal, for_rows
+from la_jax.ops.visibility import Visible, as_mask, causal, for_rows, zero_padding
 
 MIN_ROWS = 64  # a decoding step has too few scores to gain from fusing
 
@@ -28,7 +28,9 @@ def attention(
         limits = {"mask": as_mask(for_rows(visible, len(queries)), len(keys))[None, None]}
     q, k, v = (part.astype(jnp.bfloat16)[None] for part in (queries, keys, values))
     out = jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **limits)
-    return out[0].astype(jnp.float32)
+    # A softmax over nothing may be NaN, which the cache would spread to other rows.
+    out = zero_padding(out.reshape(len(queries), -1), for_rows(visible, len(queries)))
+    return out.reshape(queries.shape).astype(jnp.float32)
 
 
 def works(device: jax.Device, heads: int, kv_heads: int, size: int) -> bool:

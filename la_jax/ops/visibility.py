@@ -1,11 +1,12 @@
 """Attention masks in three numbers per row, so that they take linear memory.
 
 A row `(prefix, start, end)` sees the keys before `prefix`, and those from `start` up to `end`.
+A row that sees nothing is padding.
 """
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 Visible = Int[Array, "rows 3"]
 
@@ -21,6 +22,17 @@ def for_rows(visible: Visible | Int[Array, ""], rows: int) -> Visible:
 
 def causal(slots: Int[Array, " rows"]) -> Visible:
     return sees(slots + 1)
+
+
+def only_for(visible: Visible, is_used: ArrayLike) -> Visible:
+    """The same mask, with the unused rows turned into padding."""
+    return jnp.where(jnp.expand_dims(is_used, -1), visible, 0)
+
+
+def zero_padding(x: Float[Array, "rows width"], visible: Visible) -> Float[Array, "rows width"]:
+    """`x` with zeros in its rows of padding, which the CPU kernels then skip."""
+    prefix, start, end = visible.T[..., None]
+    return jnp.where((prefix > 0) | (start < end), x, 0)
 
 
 def as_mask(visible: Visible, slots: int) -> Bool[Array, "rows slots"]:

@@ -96,7 +96,9 @@ class Engine:
         tokens_there = jax.device_put(tokens, device)
         cache = programs.with_slots(scene._cache, slots)
         params = self.params_on(device)
-        cache = programs.read_query(self.config, rows, params, cache, tokens_there, first)
+        cache = programs.read_query(
+            self.config, rows, params, cache, tokens_there, first, length - 1
+        )
         budget = min(options.max_new_tokens, self.config.language.max_positions - length)
         numbers = map(np.int32, (length, budget, options.seed, index))
         return programs.first_state(options.mode, tokens_there, *numbers).updated(cache=cache)
@@ -110,7 +112,8 @@ class Engine:
         ids = self.picture_ids(scene.grid, template)
         rows = len(picture_ids(self.tokenizer, len(vectors), template))
         padded = buckets.padded(np.array(ids, np.int32), rows)
-        cache = programs.read_picture(self.config, self.params_on(vectors.device), padded, vectors)
+        params = self.params_on(vectors.device)
+        cache = programs.read_picture(self.config, params, padded, vectors, len(ids))
         timings = scene.timings | {"prefill": _seconds_for(cache, began)}
         return replace(
             scene, template=template, timings=timings, _token_ids=tuple(ids), _cache=cache

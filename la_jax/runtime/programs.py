@@ -16,6 +16,7 @@ from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import Method, State, begin
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import Cache
+from la_jax.ops.visibility import causal, only_for
 from la_jax.ops.weights import Params
 
 BATCH_AXIS = "batch"
@@ -30,20 +31,33 @@ def see(
 
 @jax.jit(static_argnums=0)
 def read_picture(
-    config: Config, params: Params, token_ids: Int[Array, " rows"], image_vectors: Array
+    config: Config,
+    params: Params,
+    token_ids: Int[Array, " rows"],
+    image_vectors: Array,
+    end: ArrayLike,
 ) -> Cache:
-    """The keys and values of the prompt up to the query."""
-    model = LocateAnything(config).bind({"params": params})
-    return model.language(model.embed(token_ids, image_vectors))[1]
+    """The keys and values of the prompt up to the query, which starts at `end`."""
+    model, slots = LocateAnything(config).bind({"params": params}), jnp.arange(len(token_ids))
+    visible = only_for(causal(slots), slots < end)
+    return model.language(model.embed(token_ids, image_vectors), visible=visible)[1]
 
 
 @jax.jit(static_argnums=(0, 1), donate_argnums=3)
 def read_query(
-    config: Config, rows: int, params: Params, cache: Cache, tokens: Array, first: Array | int
+    config: Config,
+    rows: int,
+    params: Params,
+    cache: Cache,
+    tokens: Array,
+    first: Array | int,
+    end: ArrayLike,
 ) -> Cache:
-    """Add the keys and values of `rows` tokens, from slot `first` on."""
+    """Add the keys and values of the tokens from `first` up to `end`, padded to `rows`."""
     language = LocateAnything(config).bind({"params": params}).language
-    return language(language.embed(lax.dynamic_slice(tokens, (first,), (rows,))), cache, first)[1]
+    slots = first + jnp.arange(rows)
+    visible = only_for(causal(slots), slots < end)
+    return language(language.embed(tokens[slots]), cache, first, visible=visible)[1]
 
 
 @jax.jit(static_argnums=0)

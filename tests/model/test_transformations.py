@@ -13,6 +13,7 @@ from benchmarks.errors import relative_error
 from la_jax.checkpoints.names import tensor_table
 from la_jax.formats import Format
 from la_jax.ops.api import matmul
+from la_jax.ops.visibility import causal, only_for
 from la_jax.ops.weights import Packed
 from tests.ops.cases import random_tensor
 from tests.support import DATA, DEMO, read_jsonl, small_gguf
@@ -100,6 +101,18 @@ def test_vmap_over_packed_weights(precision):
     weights = Packed(jnp.stack([tensor.data for tensor in tensors]), Format.Q8_0, (3, 64))
     out = jax.vmap(lambda weight: matmul(x, weight, backend))(weights)
     assert relative_error(out, [x @ tensor.values().T for tensor in tensors]) < 2e-3
+
+
+@PRECISIONS
+def test_padding_changes_no_other_row_and_reaches_the_kernels_as_zeros(precision):
+    config, params, (_, prompt) = job(precision)
+    model = la_jax.Qwen2(config.language).bind({"params": params["language"]})
+    x, slots = model.embed(jnp.asarray(prompt[:12])), jnp.arange(12)
+    run = jax.jit(lambda end: model(x, visible=only_for(causal(slots), slots < end))[0])
+    np.testing.assert_array_equal(run(7)[:7], run(12)[:7])
+    assert np.isfinite(run(7)).all()
+    if config.language.backend == "native":
+        assert not run(7)[7:].any()
 
 
 def test_init_makes_the_parameters_that_checkpoints_hold():

@@ -19,7 +19,7 @@ SCALES_AT = {
 }
 
 # Rows, outputs and depth: each path of the kernels, more than one slab, and more than one band.
-MATMUL_SHAPES = [(1, 53, 2321), (2, 7, 33), (12, 101, 2321), (37, 53, 2321), (1030, 5, 70)]
+MATMUL_SHAPES = [(1, 53, 2321), (2, 7, 33), (12, 101, 4369), (37, 53, 4369), (1030, 5, 70)]
 
 # Rows, slots, heads, key heads and head size.
 ATTENTION_SHAPES = [(1, 131, 16, 2, 128), (12, 77, 8, 2, 32), (101, 101, 3, 3, 72), (5, 9, 2, 1, 7)]

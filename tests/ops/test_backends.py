@@ -156,6 +156,19 @@ def test_zeros_stay_zero_and_nan_stays_in_its_row(kernels, rows):
         assert (out[1:] == 0).all()
 
 
+@pytest.mark.parametrize("used", [[], [1029], [0, 3, 4, 700, 1029], [*range(2, 1030)]], ids=len)
+def test_rows_of_zeros_are_skipped(kernels, used):
+    x, tensor, _ = matmul_case(Format.F32, (1030, 5, 70))
+    tensor.data.view(np.float32)[0] = np.nan  # marks each row that was multiplied
+    x[np.setdiff1d(range(len(x)), used)] = 0
+    x[-1, 1:] = 0  # one value is enough to keep a row
+    for each in kernels:
+        out = each.matmul(x, tensor)
+        assert not np.delete(out, used, axis=0).any()
+        if used:
+            np.testing.assert_array_equal(out[used], each.matmul(x[used], tensor))
+
+
 def test_a_mask_that_points_outside_the_cache_reads_nothing_there(kernels):
     q, k, v, visible, _ = attention_case(ATTENTION_SHAPES[1])
     wild = np.full_like(visible, [2**31 - 1, -5, 2**31 - 1])

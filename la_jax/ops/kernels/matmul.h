@@ -25,6 +25,12 @@ constexpr int kBlockOutputs = 384 / kSlabChunks;
 constexpr int64_t kFewRows = 32, kBandRows = 1024;
 constexpr int kPrefetchBytes = 2048;
 
+// As many input rows as stay in the last cache once rounded. Rows of zeros are left out, so that a
+// caller's padding costs nothing.
+struct Band : Matmul {
+  int64_t places[kBandRows];  // each row's place in x and out
+};
+
 // A matrix whose rows are read a chunk at a time. A row's last chunk is padded with zeros.
 template <int kBlockWeights, int kBlockBytes> struct Chunked {
   static constexpr int kChunkBytes = kChunk / kBlockWeights * kBlockBytes;
@@ -47,9 +53,10 @@ using Inputs = Chunked<1, sizeof(float)>;
 // Goes through both halves of the outputs side by side, so that a long input row, which the
 // weights push out of the first cache, is fetched half as often.
 template <class Format>
-void multiply_row(const Matmul& m, const typename Format::Row* x, int64_t from, int64_t to) {
+void multiply_row(const Band& m, const typename Format::Row* x, int64_t from, int64_t to) {
   const Weights<Format> weights(m.weights, m.depth);
   const int64_t chunks = ceil_div(m.depth, kChunk), half = (to - from) / 2;
+  float* const out = m.out + m.places[0] * m.outputs;
   uint8_t spare[weights.kChunkBytes];
   for (int64_t output = from; output + half < to; output++) {
     RowSum sums[2];
@@ -63,7 +70,7 @@ void multiply_row(const Matmul& m, const typename Format::Row* x, int64_t from, 
         asm("" ::: "memory");  // or the compiler saves the inputs for the other side, on the stack
       }
     }
-    UNROLL for (int side = 0; side < 2; side++) m.out[output + side * half] = sums[side].value();
+    UNROLL for (int side = 0; side < 2; side++) out[output + side * half] = sums[side].value();
   }
 }
 
@@ -79,15 +86,16 @@ struct alignas(64) PanelChunk {
   float units[kPanelRows][4];  // once for each of a lane's four sums
 };
 
-void fill_panel(const Matmul& m, int64_t panel, int64_t chunks, void (*arrange)(int16_t*),
+void fill_panel(const Band& m, int64_t panel, int64_t chunks, void (*arrange)(int16_t*),
                 PanelChunk* out) {
   const Inputs inputs(m.x, m.depth);
   uint8_t spare[Inputs::kChunkBytes];
   for (int64_t chunk = 0; chunk < chunks; chunk++) {
     for (int r = 0; r < kPanelRows; r++) {
       alignas(64) int16_t values[kChunk];
-      const uint8_t* floats = inputs.chunk(min(panel * kPanelRows + r, m.rows - 1), chunk, spare);
-      store(out[chunk].units[r], round_inputs(floats, values) - Floats4{});
+      const int64_t row = m.places[min(panel * kPanelRows + r, m.rows - 1)];
+      const float unit = round_inputs(inputs.chunk(row, chunk, spare), values);
+      store(out[chunk].units[r], unit - Floats4{});
       arrange(values);
       encode_inputs(values, kChunk);
       for (int step = 0; step < kChunk / kLaneDepth; step++) {
@@ -99,7 +107,7 @@ void fill_panel(const Matmul& m, int64_t panel, int64_t chunks, void (*arrange)(
 }
 
 template <class Format>
-void fill_tile(const Matmul& m, int64_t output, int64_t first, int64_t chunks, TileChunk* out) {
+void fill_tile(const Band& m, int64_t output, int64_t first, int64_t chunks, TileChunk* out) {
   const Weights<Format> weights(m.weights, m.depth);
   uint8_t spare[weights.kChunkBytes];
   for (int r = 0; r < kTileOutputs; r++) {
@@ -156,7 +164,7 @@ INLINE Floats lane_totals(Floats a, Floats b, Floats c, Floats d) {
 }
 
 // Multiplies a tile by a panel, and writes to the output or, past the first slab, adds to it.
-void apply_tile(const Matmul& m, const TileChunk* tile, const PanelChunk* panel, int64_t depth,
+void apply_tile(const Band& m, const TileChunk* tile, const PanelChunk* panel, int64_t depth,
                 int64_t row, int64_t output, bool add, Lookahead ahead) {
   int rows = min<int64_t>(kPanelRows, m.rows - row);
   int outputs = min<int64_t>(kTileOutputs, m.outputs - output);
@@ -174,7 +182,7 @@ void apply_tile(const Matmul& m, const TileChunk* tile, const PanelChunk* panel,
     }
     auto write = [&](int count) {
       for (int r = 0; r < rows; r++) {
-        float* out = m.out + (row + r) * m.outputs + output + first;
+        float* out = m.out + m.places[row + r] * m.outputs + output + first;
         for (int i = 0; i < count; i++) out[i] = totals[r][i] + (add ? out[i] : 0);
       }
     };
@@ -187,7 +195,7 @@ thread_local TileChunk decoded_tiles[kTiles][kSlabChunks];
 
 // All input rows against up to kBlockOutputs weight rows.
 template <class Format>
-void multiply_block(const Matmul& m, const PanelChunk* panels, int64_t from) {
+void multiply_block(const Band& m, const PanelChunk* panels, int64_t from) {
   auto* const tiles = decoded_tiles;
   const int64_t chunks = ceil_div(m.depth, kChunk);
   const int64_t slab = ceil_div(chunks, ceil_div(chunks, kSlabChunks));
@@ -224,11 +232,12 @@ void multiply_block(const Matmul& m, const PanelChunk* panels, int64_t from) {
   }
 }
 
-template <class Format> const char* multiply(const Matmul& m, const Threads& threads) {
+template <class Format> const char* multiply(const Band& m, const Threads& threads) {
   if (m.depth % Format::kBlockWeights ||
       m.weight_bytes != m.outputs * Weights<Format>(nullptr, m.depth).row_bytes) {
     return "the weights' size does not match their shape";
   }
+  if (m.rows == 0) return nullptr;
   static thread_local Scratch scratch;
   const int64_t chunks = ceil_div(m.depth, kChunk);
   // Long runs of neighbouring rows keep the prefetching on target; short ones balance the threads.
@@ -243,8 +252,9 @@ template <class Format> const char* multiply(const Matmul& m, const Threads& thr
     using Row = typename Format::Row;
     Row* x = scratch.get<Row>(chunks);
     if (!x) return "out of memory";
+    const Inputs inputs(m.x, m.depth);
     uint8_t spare[Inputs::kChunkBytes];
-    for (int64_t c = 0; c < chunks; c++) new (x + c) Row(Inputs(m.x, m.depth).chunk(0, c, spare));
+    for (int64_t c = 0; c < chunks; c++) new (x + c) Row(inputs.chunk(m.places[0], c, spare));
     each_run([&](int64_t from, int64_t to) { multiply_row<Format>(m, x, from, to); });
     return nullptr;
   }
@@ -274,13 +284,23 @@ template <class F> bool with_format(int64_t id, F f) {
   }
 }
 
+bool is_zero(const float* values, int64_t count) {
+  while (count > 0 && values[count - 1] == 0) count--;
+  return count == 0;
+}
+
 const char* matmul(const Matmul& whole, const Threads& threads) {
   if (whole.depth < 1) return "the inputs have no channels";
   const char* error = nullptr;
-  // A band of rows at a time, so that the rounded inputs stay in the last cache.
-  for (int64_t row = 0; row < whole.rows && !error; row += kBandRows) {
-    Matmul m = whole;
-    m.x += row * m.depth, m.out += row * m.outputs, m.rows = min(kBandRows, whole.rows - row);
+  for (int64_t row = 0; row < whole.rows && !error;) {
+    Band m = {whole, {}};
+    for (m.rows = 0; m.rows < kBandRows && row < whole.rows; row++) {
+      if (is_zero(m.x + row * m.depth, m.depth)) {
+        memset(m.out + row * m.outputs, 0, m.outputs * sizeof(float));
+      } else {
+        m.places[m.rows++] = row;
+      }
+    }
     auto run = [&](auto format) { error = multiply<decltype(format)>(m, threads); };
     if (!with_format(m.format, run)) error = "no kernel for this weight format";
   }
