@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import jax
@@ -138,10 +139,15 @@ def test_a_whole_input_in_one_lane_overflows_no_sum(kernels, format, byte):
     blocks = np.full((256 // format.block_weights, format.block_bytes), byte, np.uint8)
     for at in SCALES_AT[format]:
         blocks[:, at : at + 2] = np.float16([0.01]).view(np.uint8)
+    if format == Format.Q6_K:
+        blocks[:, 192:208] = 0x80  # the largest scales
     tensor = Tensor(format, (1, 256), blocks.ravel())
-    for channels in 4, 32:  # the fewest and the most that share a lane
-        x = np.zeros((1, 256), np.float32)
-        x[0, :channels] = -3
+    at = np.arange(256)
+    fours = at % 8 < 4
+    # The channels that share a lane, in one format or instruction set or another.
+    lanes = at < 4, at < 32, at < 64, fours & (at < 64), fours & (at < 128)
+    for lane, value in product((*lanes, lanes[-1] & (at % 32 < 16)), (-3, 3)):
+        x = np.float32([lane * value])
         for each in kernels:
             np.testing.assert_allclose(each.matmul(x, tensor), x @ tensor.values().T, rtol=1e-4)
 

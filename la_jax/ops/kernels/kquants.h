@@ -24,6 +24,7 @@ template <class Bits> INLINE Shorts shift_lanes(Shorts v, Bits bits) {
 
 // Codes are small and have no sign here, so `dot` leaves them as bytes and multiplies them by each
 // input's high and low byte apart. The weights' offsets meet each group's sum of inputs.
+// `per_scale` and `per_offset` take over the constant factors of a format's two terms.
 template <int kGroup> struct alignas(64) ByteRow {
   ByteRow(const uint8_t* inputs, void (*order)(int16_t*), float per_scale, float per_offset) {
     alignas(64) int16_t values[kChunk];
@@ -68,6 +69,7 @@ template <int kBits> struct OffsetKQuant : Quantized {
   // For each group, 4 * scale and above it 16 * minimum, as int16. They are stored in six bits: the
   // first four groups' in a byte each, the others' in a nibble and the top bits of those bytes.
   static INLINE Ints8 header(const uint8_t* bytes) {
+    // Each constant's bytes, lowest first: the scale's byte and nibble, then the minimum's.
     auto fours = [](int32_t a, int32_t b) { return Ints8{a, a, a, a, b, b, b, b}; };
     const Ints8 picks = fours(0x00080004, 0x0c080c04) + Ints8{0, 1, 2, 3, 0, 1, 2, 3} * 0x01010101;
     return weigh_bytes(bytes, picks, fours(0x003f003f, 0xf0c00fc0), fours(0x00100004, 0x01040401));
@@ -75,18 +77,20 @@ template <int kBits> struct OffsetKQuant : Quantized {
 
   // Calls use(offset, 0 for low nibbles or 1 for high, codes).
   template <class Use> static INLINE void each_register(const uint8_t* bytes, Use use) {
+    static constexpr uint8_t kFifthBit[2][16] = {{0, 16, 0, 16}, {0, 0, 16, 16}};
     UNROLL for (int piece = 0; piece < 32 / kPiece; piece++) {
       const Shorts nibbles = gather_pieces(bytes + kBlockBytes - 128, piece);
       const Shorts fifths = shift_lanes(repeat_piece(bytes + 16 + piece * kPiece),
                                         [](int lane) { return lane / (kFloats / 4) * 2; });
       UNROLL for (int high = 0; high < 2; high++) {
         Shorts codes = nibbles >> 4 * high & 0x0f0f;
-        if (kBits == 5) codes |= fifths << (4 - high) & 0x1010;
+        if (kBits == 5) codes |= pick_bytes(kFifthBit[high], (Ints)(fifths & 0x0303));
         use((2 * piece + high) * kBytes, high, codes);
       }
     }
   }
 
+  // Puts inputs in the order of each_register's codes.
   static void order(int16_t* inputs) {
     int16_t natural[kChunk];
     memcpy(natural, inputs, sizeof natural);
