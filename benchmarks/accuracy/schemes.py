@@ -76,8 +76,10 @@ class _Rounded:
 def rounding_inputs(params: Any, rounding: Rounding) -> Iterator[Any]:
     """Unpacked `params` whose matmuls round their inputs first, for use within the block."""
 
-    def rounded_matmul(x: Array, rounded: _Rounded, backend: Backend) -> Array:
-        return matmul(rounded.rounding(x), rounded.weight, backend)
+    def rounded_matmul(x: Array, weight: _Rounded | Array, backend: Backend) -> Array:
+        if isinstance(weight, _Rounded):
+            x, weight = weight.rounding(x), weight.weight
+        return matmul(x, weight, backend)
 
     with mock.patch.object(layers, "matmul", rounded_matmul):
         yield jax.tree.map(lambda w: _Rounded(w, rounding) if w.ndim == 2 else w, params)
