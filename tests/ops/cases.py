@@ -21,8 +21,14 @@ SCALES_AT = {
 # Rows, outputs and depth: each path of the kernels, more than one slab, and more than one band.
 MATMUL_SHAPES = [(1, 53, 2321), (2, 7, 33), (12, 101, 4369), (37, 53, 4369), (1030, 5, 70)]
 
-# Rows, slots, heads, key heads and head size.
-ATTENTION_SHAPES = [(1, 131, 16, 2, 128), (12, 77, 8, 2, 32), (101, 101, 3, 3, 72), (5, 9, 2, 1, 7)]
+# Rows, slots, heads, key heads and head size. The last has several sets of queries in a task.
+ATTENTION_SHAPES = [
+    (1, 131, 16, 2, 128),
+    (12, 77, 8, 2, 32),
+    (101, 101, 3, 3, 72),
+    (5, 9, 2, 1, 7),
+    (1031, 53, 8, 2, 8),
+]
 
 
 def random_tensor(format, outputs, depth, seed=0):

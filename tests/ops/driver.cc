@@ -32,7 +32,7 @@ int main(int, char** arguments) {
   for (int i = 0; (kernels = available(i)) && strcmp(kernels->name, arguments[1]);) i++;
   if (!kernels) return 3;
   Pool pool;
-  const Threads threads = {run_on<Pool>, &pool};
+  const Threads threads = {run_on<Pool>, &pool, pool.num_threads()};
   for (int64_t n[8]; fread(n, sizeof n, 1, stdin);) {
     std::vector<float> out;
     const char* refusal;

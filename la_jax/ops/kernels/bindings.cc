@@ -16,7 +16,8 @@ ffi::Error run(const char* (*Kernels::*kernel)(const Problem&, const Threads&),
                std::string_view instruction_set, const Problem& problem, ffi::ThreadPool& pool) {
   for (int i = 0; const Kernels* kernels = available(i); i++) {
     if (instruction_set != kernels->name) continue;
-    const char* refusal = (kernels->*kernel)(problem, {run_on<ffi::ThreadPool>, &pool});
+    const int64_t count = std::max<int64_t>(pool.num_threads(), 1);
+    const char* refusal = (kernels->*kernel)(problem, {run_on<ffi::ThreadPool>, &pool, count});
     return refusal ? ffi::Error::InvalidArgument(refusal) : ffi::Error::Success();
   }
   return ffi::Error::InvalidArgument("this CPU lacks the instruction set");

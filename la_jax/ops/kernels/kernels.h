@@ -10,6 +10,7 @@ namespace la_jax {
 struct Threads {
   void (*run)(const void* pool, int64_t count, void (*task)(void*, int64_t), void* context);
   const void* pool;
+  int64_t count;  // of threads, at least one
 };
 
 // out[rows, outputs] = x[rows, depth] * weights[outputs, depth]^T
