@@ -48,43 +48,65 @@ void multiply_row(const Band& m, const typename Format::Row* x, int64_t from, in
 constexpr int kTiles = kBlockOutputs / kTileOutputs;
 thread_local TileChunk decoded_tiles[kTiles][kSlabChunks];
 
-// All input rows against up to kBlockOutputs weight rows.
-template <class Format>
-void multiply_block(const Band& m, const PanelChunk* panels, int64_t from) {
-  auto* const tiles = decoded_tiles;
-  const int64_t chunks = ceil_div(m.depth, kChunk);
-  const int64_t slab = ceil_div(chunks, ceil_div(chunks, kSlabChunks));
-  const int64_t tile_count = min<int64_t>(kTiles, ceil_div(m.outputs - from, kTileOutputs));
-  const Weights<Format> weights(m.weights, m.depth);
-  auto work = [&](TileChunk* tile, int64_t output, int64_t first, int64_t row, Lookahead ahead) {
-    if (row == 0) fill_tile<Format>(m, output, first, min(slab, chunks - first), tile);
-    apply_tile(m, tile, panels + row / kPanelRows * chunks + first,
-               min(slab * kChunk, m.depth - first * kChunk), row, output, first > 0, ahead);
-  };
+// The depth, cut into slabs of about equal length.
+struct Slabs {
+  explicit Slabs(int64_t depth)
+      : chunks(ceil_div(depth, kChunk)), length(ceil_div(chunks, ceil_div(chunks, kSlabChunks))) {}
+  int64_t chunks, length;
+};
 
-  if (m.rows > kFewRows) {
-    for (int64_t first = 0; first < chunks; first += slab) {
-      for (int64_t row = 0; row < m.rows; row += kPanelRows) {
-        for (int64_t t = 0; t < tile_count; t++) {
-          work(tiles[t], from + t * kTileOutputs, first, row, {});
-        }
+// One tile and one panel, over the slab that starts at chunk `first`. The first panel decodes.
+template <class Format>
+INLINE void multiply_slab(const Band& m, const Slabs& slabs, const PanelChunk* panels,
+                          TileChunk* tile, int64_t output, int64_t first, int64_t row,
+                          Lookahead ahead = {}) {
+  if (row == 0) fill_tile<Format>(m, output, first, min(slabs.length, slabs.chunks - first), tile);
+  apply_tile(m, tile, panels + row / kPanelRows * slabs.chunks + first,
+             min(slabs.length * kChunk, m.depth - first * kChunk), row, output, first > 0, ahead);
+}
+
+// With many rows, arithmetic is the limit: kBlockOutputs weight rows stay decoded for all of them.
+template <class Format> void multiply_many(const Band& m, const PanelChunk* panels, int64_t from) {
+  auto* const tiles = decoded_tiles;
+  const Slabs slabs(m.depth);
+  const int64_t tile_count = min<int64_t>(kTiles, ceil_div(m.outputs - from, kTileOutputs));
+  for (int64_t first = 0; first < slabs.chunks; first += slabs.length) {
+    for (int64_t row = 0; row < m.rows; row += kPanelRows) {
+      for (int64_t t = 0; t < tile_count; t++) {
+        multiply_slab<Format>(m, slabs, panels, tiles[t], from + t * kTileOutputs, first, row);
       }
     }
-    return;
   }
-  // With few rows, memory is the limit: go through it in order, fetching the next tile meanwhile.
-  const int64_t passes = ceil_div(m.rows, kPanelRows);
-  const int64_t chunk_share = kTileOutputs * weights.kChunkBytes / passes;
-  for (int64_t output = from; output < from + tile_count * kTileOutputs; output += kTileOutputs) {
+}
+
+// With few rows, memory is the limit: go through it in order, fetching the next tile meanwhile.
+template <class Format>
+void multiply_few(const Band& m, const PanelChunk* panels, int64_t from, int64_t to) {
+  TileChunk* const tile = decoded_tiles[0];
+  const Slabs slabs(m.depth);
+  const Weights<Format> weights(m.weights, m.depth);
+  const int64_t chunk_share = kTileOutputs * weights.kChunkBytes / ceil_div(m.rows, kPanelRows);
+  for (int64_t output = from; output < to; output += kTileOutputs) {
     Lookahead ahead = {uintptr_t(weights.bytes) + (output + kTileOutputs) * weights.row_bytes,
                        uintptr_t(ceil_div(chunk_share, kChunk / kLaneDepth))};
-    for (int64_t first = 0; first < chunks; first += slab) {
+    for (int64_t first = 0; first < slabs.chunks; first += slabs.length) {
       for (int64_t row = 0; row < m.rows; row += kPanelRows) {
-        work(tiles[0], output, first, row, ahead);
-        ahead.address += chunk_share * slab;
+        multiply_slab<Format>(m, slabs, panels, tile, output, first, row, ahead);
+        ahead.address += chunk_share * slabs.length;
       }
     }
   }
+}
+
+// Calls work(from, to) for runs of outputs. Each run starts with nothing fetched, so the first ones
+// are long; the last ones are short, so that the threads finish together.
+template <class Work> void each_run(int64_t outputs, const Threads& threads, Work work) {
+  const int64_t runs = 6 * threads.count, tiles = ceil_div(outputs, kTileOutputs);
+  auto start = [=](int64_t run) {
+    const double left = double(runs - run) / runs;
+    return min(outputs, (tiles - int64_t(tiles * left * left * left)) * kTileOutputs);
+  };
+  parallel_for(threads, runs, [&](int64_t run) { work(start(run), start(run + 1)); });
 }
 
 template <class Format> const char* multiply(const Band& m, const Threads& threads) {
@@ -95,13 +117,6 @@ template <class Format> const char* multiply(const Band& m, const Threads& threa
   if (m.rows == 0) return nullptr;
   static thread_local Scratch scratch;
   const int64_t chunks = ceil_div(m.depth, kChunk);
-  // Long runs of neighbouring rows keep the prefetching on target; short ones balance the threads.
-  const int64_t blocks = ceil_div(m.outputs, kBlockOutputs);
-  const int64_t run = kBlockOutputs * (m.rows > kFewRows ? 1 : ceil_div(blocks, 32));
-  auto each_run = [&](auto work) {
-    parallel_for(threads, ceil_div(m.outputs, run),
-                 [&](int64_t i) { work(i * run, min(i * run + run, m.outputs)); });
-  };
 
   if (m.rows == 1) {
     using Row = typename Format::Row;
@@ -110,7 +125,8 @@ template <class Format> const char* multiply(const Band& m, const Threads& threa
     const Inputs inputs(m.x, m.depth);
     uint8_t spare[Inputs::kChunkBytes];
     for (int64_t c = 0; c < chunks; c++) new (x + c) Row(inputs.chunk(m.places[0], c, spare));
-    each_run([&](int64_t from, int64_t to) { multiply_row<Format>(m, x, from, to); });
+    each_run(m.outputs, threads,
+             [&](int64_t from, int64_t to) { multiply_row<Format>(m, x, from, to); });
     return nullptr;
   }
   const int64_t panel_count = ceil_div(m.rows, kPanelRows);
@@ -119,9 +135,13 @@ template <class Format> const char* multiply(const Band& m, const Threads& threa
   parallel_for(threads, panel_count, [&](int64_t p) {
     fill_panel(m, p, chunks, Format::arrange, panels + p * chunks);
   });
-  each_run([&](int64_t from, int64_t to) {
-    for (; from < to; from += kBlockOutputs) multiply_block<Format>(m, panels, from);
-  });
+  if (m.rows <= kFewRows) {
+    each_run(m.outputs, threads,
+             [&](int64_t from, int64_t to) { multiply_few<Format>(m, panels, from, to); });
+  } else {
+    parallel_for(threads, ceil_div(m.outputs, kBlockOutputs),
+                 [&](int64_t block) { multiply_many<Format>(m, panels, block * kBlockOutputs); });
+  }
   return nullptr;
 }
 
