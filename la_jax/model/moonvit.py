@@ -51,7 +51,8 @@ class Block(nn.Module):
         is_patch = jnp.arange(len(x))[:, None] < patch_count
 
         def linear(name: str, outputs: int, inputs: Array) -> Array:
-            inputs = jnp.where(is_patch, inputs, 0)  # the CPU kernels skip rows of zeros
+            if config.backend == "native":  # it skips rows of zeros; others would only copy them
+                inputs = jnp.where(is_patch, inputs, 0)
             return Linear(outputs, config.backend, name=name)(inputs)
 
         qkv = linear("wqkv", 3 * config.width, LayerNorm(config.norm_eps, name="norm0")(x))
