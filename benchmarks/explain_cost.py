@@ -14,11 +14,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.process import peak_gb
 from la_jax import Locator, prompts
-from la_jax.pictures import read_picture
+from la_jax.processing.images import read_image
 
 
 def measure(job: str, args: argparse.Namespace) -> str:
-    locator, image = Locator.load(args.model), read_picture(args.image)
+    locator, image = Locator.load(args.model), read_image(args.image)
     prompt = prompts.detect(args.classes)
 
     def every_map() -> None:

@@ -17,9 +17,9 @@ import numpy as np
 from benchmarks.process import measure
 from benchmarks.tables import print_table
 from la_jax import Locator
+from la_jax.data.shapes import NEW_SHAPE
 from la_jax.evaluation import Dataset, evaluate, read_dataset
 from la_jax.training import draw_shapes
-from la_jax.training.shapes import NEW_SHAPE
 
 FLAGS = "--rank 32 --learning-rate 1.5e-3 --batch-size 4 --classes-per-query 2 --absent-classes 1"
 MODELS = "demo", str(Path(__file__).parent.parent / "tests/data/small/gguf/small-q4_k.gguf")

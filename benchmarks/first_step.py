@@ -8,13 +8,13 @@ from jaxtyping import Array
 from la_jax.config import Config
 from la_jax.decoding.state import BLOCK
 from la_jax.decoding.steps import block_rows
-from la_jax.image import to_patches
-from la_jax.inputs import Inputs
 from la_jax.model.composite import LocateAnything
 from la_jax.model.moonvit import Block
 from la_jax.model.qwen2 import Layer
-from la_jax.ops.visibility import causal
+from la_jax.ops.masks import causal
 from la_jax.ops.weights import Params
+from la_jax.processing.inputs import Inputs
+from la_jax.processing.patches import to_patches
 
 
 def first_step(config: Config, params: Params, inputs: Inputs) -> dict[str, np.ndarray]:

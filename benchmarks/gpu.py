@@ -23,8 +23,8 @@ from benchmarks.many_queries import QUERY, tokens_per_second
 from benchmarks.tables import print_table
 from la_jax import LaJaxError, Locator, demo
 from la_jax.checkpoints import Checkpoint
-from la_jax.devices import find_devices
 from la_jax.formats import Format
+from la_jax.ops.devices import find_devices
 
 
 def main() -> int:

@@ -16,7 +16,7 @@ from benchmarks.limits import least_seconds
 from benchmarks.tables import print_table
 from la_jax import LaJaxError, Locator, Result, Scene, demo, prompts
 from la_jax.formats import Format
-from la_jax.pictures import Picture
+from la_jax.processing.images import ImageLike
 
 QUERY = prompts.detect(seeded.CLASSES)
 
@@ -44,8 +44,8 @@ def main() -> None:
     print_table(["Demo model", "Runs"], agreement())
 
 
-def time_once(locator: Locator, picture: Picture, scene: Scene) -> dict[str, float]:
-    def seconds(subject: Picture | Scene) -> float:
+def time_once(locator: Locator, picture: ImageLike, scene: Scene) -> dict[str, float]:
+    def seconds(subject: ImageLike | Scene) -> float:
         budget = seeded.BUDGETS["hybrid"]
         return least_seconds(lambda: locator.ask(subject, QUERY, max_new_tokens=budget), tries=1)
 

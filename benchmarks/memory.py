@@ -23,13 +23,13 @@ from la_jax import Locator, demo, prompts
 from la_jax.config import Backend
 from la_jax.formats import Format
 from la_jax.ops import native
-from la_jax.pictures import find_pictures
+from la_jax.processing.images import find_images
 from la_jax.runtime import buckets, programs
 
 STAGES = {
     "vision": programs.see,
-    "picture": programs.read_picture,
-    "query": programs.read_query,
+    "picture": programs.prefill_image,
+    "query": programs.prefill_query,
     "decode": programs.decode,
 }
 
@@ -57,7 +57,7 @@ def main() -> None:
 
 def many_pictures() -> None:
     query = prompts.detect(["red square", "green circle", "blue triangle"])
-    paths = itertools.cycle(find_pictures([demo.SCENES]))
+    paths = itertools.cycle(find_images([demo.SCENES]))
     answers = Locator.load(demo.MODEL).ask_many((path, query) for path in paths)
     rows = []
     for done, _ in enumerate(itertools.islice(answers, 2000), 1):

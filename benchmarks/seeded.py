@@ -17,10 +17,10 @@ from la_jax.checkpoints import Checkpoint, open_checkpoint
 from la_jax.checkpoints.names import EMBEDDING, Entry, tensor_table
 from la_jax.config import Config, LanguageConfig, Mode, Precision, VisionConfig
 from la_jax.conversion.stream import encode
-from la_jax.devices import choose_backends
 from la_jax.formats import Format, Tensor
 from la_jax.loading import place
-from la_jax.tokenizer import Tokenizer
+from la_jax.ops.devices import choose_backends
+from la_jax.processing.tokenizer import Tokenizer
 
 CLASSES = ["cat", "remote"]
 

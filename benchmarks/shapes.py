@@ -54,8 +54,11 @@ def stages(config: Config, params: Params, patches: int) -> dict[str, tuple[Any,
     method, sampling = Method(config, "hybrid", guard=True), Sampling.of(Options())
     return {
         "vision": (programs.see, (config, params, pixels, Shape((2,), jnp.int32))),
-        "picture": (programs.read_picture, (config, params, prefix, vectors, number)),
-        "query": (programs.read_query, (config, query_rows, params, cache, tokens, number, number)),
+        "picture": (programs.prefill_image, (config, params, prefix, vectors, number)),
+        "query": (
+            programs.prefill_query,
+            (config, query_rows, params, cache, tokens, number, number),
+        ),
         "decode": (programs.decode, (method, None, params, sampling, state, number)),
     }
 

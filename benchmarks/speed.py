@@ -27,7 +27,8 @@ from la_jax import Locator, Result, prompts
 from la_jax.config import Mode
 from la_jax.conversion import convert
 from la_jax.formats import Format
-from la_jax.image import resized_size
+from la_jax.processing import chat
+from la_jax.processing.patches import resized_size
 from la_jax.runtime import estimates
 from la_jax.runtime.settings import limit_threads
 
@@ -117,8 +118,8 @@ def time_warm(job: Job, locator: Locator) -> dict[str, float]:
     config, bandwidth, rate = locator.config, limits.bandwidth(job.threads), limits.float32_rate()
     width, height = resized_size(*results["slow"].size, config.vision)
     patches = width * height // config.vision.patch_size**2
-    tokens = len(prompts.picture_ids(locator.tokenizer, patches // config.vision.merge_size**2))
-    tokens += len(prompts.query_ids(locator.tokenizer, QUERY))
+    tokens = len(chat.prefix_ids(locator.tokenizer, patches // config.vision.merge_size**2))
+    tokens += len(chat.query_ids(locator.tokenizer, QUERY))
     integer_rate = 2 * rate  # a register holds twice as many int16 as float32
     return figures | {
         "bandwidth": bandwidth / 1e9,

@@ -10,8 +10,6 @@ if TYPE_CHECKING:
     from la_jax.config import Config, Options
     from la_jax.decoding.generate import Generation, generate
     from la_jax.errors import LaJaxError
-    from la_jax.image import to_patches
-    from la_jax.inputs import Inputs, prepare
     from la_jax.loading import load
     from la_jax.locator import Locator
     from la_jax.model.composite import LocateAnything
@@ -19,6 +17,8 @@ if TYPE_CHECKING:
     from la_jax.model.projector import Projector
     from la_jax.model.qwen2 import Qwen2
     from la_jax.ops.weights import unpack
+    from la_jax.processing.inputs import Inputs, prepare
+    from la_jax.processing.patches import to_patches
     from la_jax.result import Result
     from la_jax.runtime.scene import Scene
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Config": "config",
     "Generation": "decoding.generate",
-    "Inputs": "inputs",
+    "Inputs": "processing.inputs",
     "LaJaxError": "errors",
     "LocateAnything": "model.composite",
     "Locator": "locator",
@@ -38,8 +38,8 @@ _HOMES = {
     "Scene": "runtime.scene",
     "generate": "decoding.generate",
     "load": "loading",
-    "prepare": "inputs",
-    "to_patches": "image",
+    "prepare": "processing.inputs",
+    "to_patches": "processing.patches",
     "unpack": "ops.weights",
 }
 

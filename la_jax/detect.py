@@ -18,9 +18,9 @@ from la_jax.cli import flags
 from la_jax.cli.places import Places, add_place_flags, read_places
 from la_jax.cli.questions import Questions, add_question_flags, read_questions
 from la_jax.cli.running import leave, progress, run
-from la_jax.cli.writers import CocoExport, JsonLines, save_picture
+from la_jax.cli.writers import CocoExport, JsonLines, save_image
 from la_jax.errors import LaJaxError, OptionError, install_extra
-from la_jax.pictures import Picture, read_picture
+from la_jax.processing.images import ImageLike, read_image
 from la_jax.result import Result
 
 if TYPE_CHECKING:
@@ -54,9 +54,9 @@ def _detect(args: argparse.Namespace) -> int:
     if places.attention:
         _check_attention(places, questions)
     if not places.lone and not any(path.exists() for path in places.pictures):
-        read_picture(places.pictures[0])  # raises, with the reason
-    pictures: Sequence[Picture] = (
-        [read_picture(places.pictures[0])] if places.lone else places.pictures
+        read_image(places.pictures[0])  # raises, with the reason
+    pictures: Sequence[ImageLike] = (
+        [read_image(places.pictures[0])] if places.lone else places.pictures
     )
 
     locator = flags.load_locator(args)
@@ -82,7 +82,7 @@ def _check_attention(places: Places, questions: Questions) -> None:
 
 def _ask(
     locator: "Locator",
-    pictures: Sequence[Picture],
+    pictures: Sequence[ImageLike],
     questions: Questions,
     batch_size: int | None,
     options: dict[str, Any],
@@ -118,7 +118,7 @@ def _report(outcomes: Iterable[Outcome], questions: Questions, places: Places, m
                 coco.add(places.names[index], record)
             lines.write(record)
             if places.annotated:
-                save_picture(result.draw(), places.annotated[index])
+                save_image(result.draw(), places.annotated[index])
     if places.annotated and places.lone:
         log.info("Wrote %s", places.annotated[0])
     if failures:

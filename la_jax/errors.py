@@ -9,8 +9,11 @@ class CheckpointError(LaJaxError):
     """A model that cannot be found, fetched or read."""
 
 
-class PictureError(LaJaxError):
-    """A picture that cannot be read, or is past a limit."""
+class ImageError(LaJaxError):
+    """An image that cannot be read, or is past a limit."""
+
+
+PictureError = ImageError  # its released name
 
 
 class PromptError(LaJaxError):

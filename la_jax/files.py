@@ -1,4 +1,4 @@
-"""Writing files so that a failure loses nothing."""
+"""Where la_jax keeps files, and writing them so that a failure loses nothing."""
 
 import os
 import shutil
@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 from la_jax.errors import OutputError
+
+
+def cache_folder() -> Path:
+    """For what la_jax can make again."""
+    return Path(os.environ.get("LA_JAX_CACHE") or platformdirs.user_cache_dir("la_jax"))
 
 
 def check_writable(path: Path) -> None:

@@ -14,11 +14,11 @@ from flax.traverse_util import unflatten_dict
 from la_jax.checkpoints import Checkpoint, open_checkpoint
 from la_jax.checkpoints.reading import release
 from la_jax.config import DEFAULT_MODEL, Config, Precision, check_choice, check_count
-from la_jax.devices import Devices, choose_backends, find_devices, free_bytes
 from la_jax.formats import Format, Tensor
 from la_jax.ops.api import operand_type
+from la_jax.ops.devices import Devices, choose_backends, find_devices, free_bytes
 from la_jax.ops.weights import Adapted, Packed, Params, unpack
-from la_jax.tokenizer import Tokenizer
+from la_jax.processing.tokenizer import Tokenizer
 
 Source = str | os.PathLike[str]
 

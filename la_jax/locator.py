@@ -8,19 +8,19 @@ import jax
 
 from la_jax import prompts
 from la_jax.config import DEFAULT_MODEL, Config, Options, Precision, Template
-from la_jax.devices import describe, find_devices
 from la_jax.errors import LaJaxError
 from la_jax.loading import Source, open_model, place
+from la_jax.ops.devices import describe, find_devices
 from la_jax.ops.weights import Params
-from la_jax.pictures import Picture, path_of, read_picture
+from la_jax.processing.images import ImageLike, path_of, read_image
+from la_jax.processing.tokenizer import Tokenizer
 from la_jax.prompts import Prompt
 from la_jax.result import Result, merge_results
 from la_jax.runtime.answering import answer_all, batch_rows
 from la_jax.runtime.engine import Engine
-from la_jax.runtime.intake import Item
+from la_jax.runtime.requests import Item
 from la_jax.runtime.scene import Scene
 from la_jax.runtime.settings import keep_compiled_programs
-from la_jax.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from la_jax.explain import Explanation
@@ -85,15 +85,15 @@ class Locator:
         """What does the arithmetic, and where, in words."""
         return describe(self.config, self._engine.devices)
 
-    def encode(self, image: Picture | Scene, template: Template = "jinja") -> Scene:
+    def encode(self, image: ImageLike | Scene, template: Template = "jinja") -> Scene:
         """Do all the work that depends on the picture alone, once for any number of questions."""
         engine = self._engine
         if isinstance(image, Scene):
             return engine.adopt(image, template)
-        cut = engine.cut(read_picture(image), path_of(image))
+        cut = engine.cut(read_image(image), path_of(image))
         return engine.encode(cut, template, engine.devices[0])
 
-    def ask(self, image: Picture | Scene, prompt: Prompt, **options: Any) -> Result:
+    def ask(self, image: ImageLike | Scene, prompt: Prompt, **options: Any) -> Result:
         """Put a sentence to the model as it is. The methods below word it for you."""
         return _or_raise(next(self.ask_many([(image, prompt)], 1, **options)))
 
@@ -111,7 +111,7 @@ class Locator:
 
     def detect(
         self,
-        image: Picture | Scene,
+        image: ImageLike | Scene,
         classes: str | Iterable[str],
         *,
         classes_per_query: int | None = None,
@@ -124,29 +124,29 @@ class Locator:
         return merge_results([_or_raise(answer) for answer in answers], names)
 
     def ground(
-        self, image: Picture | Scene, phrase: str, *, single: bool = False, **options: Any
+        self, image: ImageLike | Scene, phrase: str, *, single: bool = False, **options: Any
     ) -> Result:
         """Everything that fits a description, or with `single` the one thing."""
         task = prompts.ground_one if single else prompts.ground
         return self.ask(image, task(phrase), **options)
 
-    def point(self, image: Picture | Scene, phrase: str, **options: Any) -> Result:
+    def point(self, image: ImageLike | Scene, phrase: str, **options: Any) -> Result:
         """Points in place of boxes."""
         return self.ask(image, prompts.point(phrase), **options)
 
-    def find_text(self, image: Picture | Scene, text: str, **options: Any) -> Result:
+    def find_text(self, image: ImageLike | Scene, text: str, **options: Any) -> Result:
         """Where these words are written."""
         return self.ask(image, prompts.find_text(text), **options)
 
-    def read_text(self, image: Picture | Scene, **options: Any) -> Result:
+    def read_text(self, image: ImageLike | Scene, **options: Any) -> Result:
         """All the writing, each box labelled with its words."""
         return self.ask(image, prompts.read_text(), **options)
 
-    def gui(self, image: Picture | Scene, phrase: str, **options: Any) -> Result:
+    def gui(self, image: ImageLike | Scene, phrase: str, **options: Any) -> Result:
         """A region of a user interface."""
         return self.ask(image, prompts.gui(phrase), **options)
 
-    def explain(self, image: Picture | Scene, prompt: Prompt, **options: Any) -> "Explanation":
+    def explain(self, image: ImageLike | Scene, prompt: Prompt, **options: Any) -> "Explanation":
         """`ask`, along with where the model looked for each token."""
         from la_jax.explain import Explanation  # a layer above this one, and only needed here
 

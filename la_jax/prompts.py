@@ -1,18 +1,14 @@
-"""The sentences that the model was trained on, and the conversation around them.
+"""The sentences that the model was trained on.
 
-Their grammar is the training data's, slips included. Users' words never become control tokens.
+Their grammar is the training data's, slips included.
 """
 
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, get_args
 
-from la_jax.config import Template, check_choice, check_count
+from la_jax.config import check_count
 from la_jax.errors import PromptError
-
-if TYPE_CHECKING:
-    from la_jax.tokenizer import Tokenizer
 
 __all__ = [
     "Prompt",
@@ -28,12 +24,6 @@ __all__ = [
 
 SEPARATOR = "</c>"
 COORDINATE_SCALE = 1000  # the token <1000> is the picture's far edge
-
-# The only added tokens that count as markup in a raw prompt or an answer.
-GROUNDING = frozenset(
-    {SEPARATOR, "<ref>", "</ref>", "<box>", "</box>"}
-    | {f"<{value}>" for value in range(COORDINATE_SCALE + 1)}
-)
 
 MAX_CHARACTERS = 1_000_000  # far past any context, and refused without tokenizing
 
@@ -126,38 +116,6 @@ def classes_of(prompt: Prompt) -> tuple[str, ...]:
         return ()
     names = sentence.removeprefix(_DETECT).removesuffix(".").split(SEPARATOR)
     return tuple(name.strip() for name in names if name.strip())
-
-
-def picture_ids(
-    tokenizer: "Tokenizer", image_tokens: int, template: Template = "jinja"
-) -> list[int]:
-    """The conversation up to and including </img>: the part that no query changes."""
-    check_choice("template", template, get_args(Template))
-    system = "You are a helpful assistant." + ("\n" if template == "worker" else "")
-    opening = f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n<image 1><img>"
-    slots = [tokenizer.token_id("<IMG_CONTEXT>")] * image_tokens
-    return [*tokenizer.encode(opening), *slots, tokenizer.token_id("</img>")]
-
-
-def query_ids(tokenizer: "Tokenizer", prompt: Prompt) -> list[int]:
-    """The rest of the conversation, up to where the answer begins."""
-    check_prompt(prompt)
-    if isinstance(prompt, Query):
-        ids = tokenizer.encode(prompt.pieces[0], markup=())
-        for piece in prompt.pieces[1:]:
-            ids += [tokenizer.token_id(SEPARATOR), *tokenizer.encode(piece, markup=())]
-    else:
-        ids = tokenizer.encode(prompt, markup=GROUNDING)
-    return [*ids, *tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n")]
-
-
-def answer_ids(tokenizer: "Tokenizer", answer: str) -> list[int]:
-    """The tokens of an answer to train on, given without <|im_end|>. Its labels stay text."""
-    ids: list[int] = []
-    for place, piece in enumerate(re.split(r"(?<=<ref>)(.*?)(?=</ref>)", answer, flags=re.DOTALL)):
-        is_label = place % 2 == 1
-        ids += tokenizer.encode(piece, markup=() if is_label else GROUNDING)
-    return ids
 
 
 def _about(opening: str, phrase: str) -> Query:

@@ -1,29 +1,22 @@
-"""What the model found, and how that is read from the tokens of its answer."""
+"""What the model found."""
 
 import io
 import json
-import logging
-import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from la_jax.config import TokenIds
 from la_jax.errors import LaJaxError, install_extra
-from la_jax.prompts import COORDINATE_SCALE, Prompt, classes_of
 
 if TYPE_CHECKING:
     import supervision
 
-    from la_jax.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 NO_CLASS = -1
 NOTEBOOK_SIDE = 1024  # pixels; a notebook stores every picture that it shows
@@ -114,7 +107,7 @@ class Result:
         return buffer.getvalue()
 
     def _draw_on(self, image: Image.Image) -> Image.Image:
-        from la_jax.draw import Mark, annotate
+        from la_jax.drawing.annotate import Mark, annotate
 
         scale = np.divide(image.size, self.size)
         boxes = map(Mark, self.xyxy * np.tile(scale, 2), self.labels, self.confidence)
@@ -132,62 +125,20 @@ class Result:
         ]
 
 
-def parse_answer(
-    token_ids: Sequence[int] | np.ndarray,
-    probabilities: Sequence[float] | np.ndarray,
-    *,
-    tokenizer: "Tokenizer",
-    tokens: TokenIds,
-    image: Image.Image,
-    path: str | os.PathLike[str] | None,
-    prompt: Prompt,
-    steps: int,
-    stop_reason: str,
-    timings: Mapping[str, float],
-) -> Result:
-    """Read the whole boxes and points of an answer, given each of its tokens' probability."""
-    ids = [int(token) for token in token_ids]
-    likelihoods = np.nan_to_num(np.asarray(probabilities, np.float64)).clip(0, 1)
-    found = []
-    for start, label, bins in _scan(ids, tokens, tokenizer):
-        corners = np.reshape(bins, (-1, 2)) / COORDINATE_SCALE * image.size
-        own = likelihoods[start : start + 1 + len(bins)]
-        # Sorted, because the model now and then names a box's corners the other way round.
-        place = np.sort(corners, axis=0).ravel()
-        found.append(_Found(place, label, own.prod() ** (1 / len(own)), start))
-    if stop_reason == "length":
-        log.warning(
-            "The answer%s was cut short at %d tokens; its whole boxes are kept. "
-            "Raise --max-new-tokens (max_new_tokens in Python) to get the rest.",
-            "" if path is None else f" for {path}",
-            len(ids),
-        )
-    return Result(
-        **_columns(found, classes_of(prompt)),
-        answer=tokenizer.decode(ids),
-        token_ids=ids,
-        steps=int(steps),
-        stop_reason=stop_reason,
-        timings={stage: float(seconds) for stage, seconds in timings.items()},
-        path=None if path is None else os.fspath(path),
-        image=image,
-    )
-
-
 def merge_results(results: Sequence[Result], classes: Sequence[str]) -> Result:
     """Join several answers about one picture, as if `classes` had been asked for at once."""
     found = []
     offsets = accumulate((len(result.token_ids) for result in results), initial=0)
     for part, offset in zip(results, offsets, strict=False):
-        boxes = map(_Found, part.xyxy, part.labels, part.confidence, part.box_starts)
+        boxes = map(Found, part.xyxy, part.labels, part.confidence, part.box_starts)
         points = map(
-            _Found, part.points, part.point_labels, part.point_confidence, part.point_starts
+            Found, part.points, part.point_labels, part.point_confidence, part.point_starts
         )
         found += [item._replace(start=item.start + offset) for item in (*boxes, *points)]
     reasons = {result.stop_reason for result in results}
     stages = dict.fromkeys(stage for result in results for stage in result.timings)
     return Result(
-        **_columns(found, tuple(name.strip() for name in classes)),
+        **columns_of(found, tuple(name.strip() for name in classes)),
         answer="".join(result.answer for result in results),
         token_ids=[token for result in results for token in result.token_ids],
         steps=sum(result.steps for result in results),
@@ -203,33 +154,14 @@ def label_key(label: str) -> str:
     return "".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     place: np.ndarray  # four numbers for a box, two for a point
     label: str
     confidence: float
     start: int
 
 
-def _scan(
-    ids: list[int], tokens: TokenIds, tokenizer: "Tokenizer"
-) -> Iterator[tuple[int, str, list[int]]]:
-    """Where each whole box or point starts, its label, and its coordinates from 0 to 1000."""
-    structure = {tokens.ref_start, tokens.ref_end, tokens.box_start, tokens.box_end, tokens.end}
-    marks = [place for place, token in enumerate(ids) if token in structure]
-    label = ""
-    for start, stop in pairwise(marks):
-        inside = ids[start + 1 : stop]
-        if ids[start] == tokens.ref_start:
-            label = tokenizer.decode([token for token in inside if token != tokens.null]).strip()
-        elif (
-            (ids[start], ids[stop]) == (tokens.box_start, tokens.box_end)
-            and len(inside) in (2, 4)
-            and all(tokens.coord_start <= token <= tokens.coord_end for token in inside)
-        ):
-            yield start, label, [token - tokens.coord_start for token in inside]
-
-
-def _columns(found: list[_Found], classes: tuple[str, ...]) -> dict[str, Any]:
+def columns_of(found: list[Found], classes: tuple[str, ...]) -> dict[str, Any]:
     """The fields of a `Result` that describe its boxes and points, labels spelled as asked."""
     spelling = {label_key(name): name for name in reversed(classes)}
 

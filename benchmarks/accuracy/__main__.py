@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from la_jax.cli.running import run
 from la_jax.errors import CheckpointError, LaJaxError
 from la_jax.formats import Format
-from la_jax.pictures import find_pictures, read_picture
+from la_jax.processing.images import find_images, read_image
 
 FORMATS = ("bf16", "q8_0", "q6_k", "q5_k", "q4_k")
 
@@ -34,7 +34,7 @@ def parse() -> argparse.Namespace:
 
 
 def measure(args: argparse.Namespace) -> int:
-    pictures = [read_picture(path) for path in find_pictures(args.photos)] if args.photos else []
+    pictures = [read_image(path) for path in find_images(args.photos)] if args.photos else []
     if not (find_spec("torch") and find_spec("transformers")):
         raise LaJaxError('This needs the accuracy extra: pip install ".[accuracy]".')
     import jax

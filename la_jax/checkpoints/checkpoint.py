@@ -11,7 +11,7 @@ from la_jax.checkpoints.names import EMBEDDING, HEAD, Entry, tensor_table
 from la_jax.checkpoints.reading import damaged, quoted
 from la_jax.config import Config
 from la_jax.formats import Tensor
-from la_jax.tokenizer import Tokenizer
+from la_jax.processing.tokenizer import Tokenizer
 
 Adapter = tuple[NDArray[np.float32], NDArray[np.float32]]
 

@@ -18,7 +18,7 @@ from la_jax.checkpoints.settings import (
 from la_jax.config import Config, LanguageConfig, VisionConfig
 from la_jax.errors import CheckpointError
 from la_jax.formats import Tensor
-from la_jax.tokenizer import Tokenizer
+from la_jax.processing.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from la_jax.checkpoints.reading import damaged, quoted, read_text
 from la_jax.checkpoints.settings import Fields
-from la_jax.tokenizer import Tokenizer
+from la_jax.processing.tokenizer import Tokenizer
 
 VOCAB, MERGES, ADDED = "vocab.json", "merges.txt", "added_tokens.json"
 SETTINGS, SINGLE = "tokenizer_config.json", "tokenizer.json"

@@ -8,7 +8,7 @@ from la_jax.checkpoints.reading import damaged, parse_object, quoted, read_text
 from la_jax.checkpoints.vocabulary import grounding_ids
 from la_jax.config import Config, LanguageConfig, VisionConfig
 from la_jax.errors import CheckpointError
-from la_jax.tokenizer import Tokenizer
+from la_jax.processing.tokenizer import Tokenizer
 
 MAX_SIZE = 2**31 - 1
 MAX_LAYERS = 512

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from la_jax.checkpoints.reading import damaged
 from la_jax.config import TokenIds
 from la_jax.errors import CheckpointError
-from la_jax.tokenizer import BYTE_TOKENS, Tokenizer
+from la_jax.processing.tokenizer import BYTE_TOKENS, Tokenizer
 
 _TEXTS = {
     "image": "<IMG_CONTEXT>",

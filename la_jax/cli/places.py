@@ -10,7 +10,7 @@ from pathlib import Path
 from la_jax import demo
 from la_jax.errors import OptionError, OutputError
 from la_jax.files import check_writable
-from la_jax.pictures import SUFFIXES, find_pictures
+from la_jax.processing.images import SUFFIXES, find_images
 
 _STDOUT = ("-", "/dev/stdout")
 
@@ -50,7 +50,7 @@ def read_places(args: argparse.Namespace) -> Places:
         if "" in (value if isinstance(value, list) else [value]):
             raise OptionError(f"--{flag} is empty: give it a path.")
     inputs = [demo.resolve(path, demo.SAMPLE) for path in args.input or [demo.SAMPLE]]
-    pictures = find_pictures(inputs)
+    pictures = find_images(inputs)
     lone = pictures == inputs[:1]
     names = _relative_names(pictures, inputs)
     places = Places(

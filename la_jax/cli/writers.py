@@ -117,7 +117,7 @@ class CocoExport:
         return self.categories.setdefault(name, new)["id"]
 
 
-def save_picture(image: Image.Image, path: Path) -> None:
+def save_image(image: Image.Image, path: Path) -> None:
     """Write a picture in the format that its suffix names, or else as PNG."""
     kind = Image.registered_extensions().get(path.suffix.lower())
     with atomic(path) as draft:

@@ -10,10 +10,10 @@ from la_jax.config import Config, Options
 from la_jax.decoding.loop import advance
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import BLOCK, STEP_SLOTS, Method, begin
-from la_jax.image import to_patches
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import empty_cache
 from la_jax.ops.weights import Params
+from la_jax.processing.patches import to_patches
 
 
 class Generation(NamedTuple):

@@ -11,13 +11,13 @@ from jaxtyping import Array
 
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import STEP_SLOTS, Method, State
-from la_jax.decoding.steps import narrow_step, verified_step, wide_step
+from la_jax.decoding.steps import block_step, token_step, verified_step
 from la_jax.ops.weights import Params
 
 Step = Callable[[State], State]
 Carry = tuple[State, Array]  # and the steps taken
 
-_STEPS = {"slow": narrow_step, "fast": wide_step, "hybrid": wide_step, "verified": verified_step}
+_STEPS = {"slow": token_step, "fast": block_step, "hybrid": block_step, "verified": verified_step}
 
 
 def advance(
@@ -46,7 +46,7 @@ def advance(
         if method.mode != "hybrid" or running.ndim:
             return carry
         # A lone answer can finish a doubtful box with steps of one row, which are cheaper.
-        narrow = partial(narrow_step, method, params, sampling)
+        narrow = partial(token_step, method, params, sampling)
         return lax.while_loop(lacks_one_token, partial(_counted, narrow), carry)
 
     return lax.while_loop(goes_on, turn, (state, jnp.int32(0)))[0]

@@ -19,10 +19,10 @@ from la_jax.decoding import rules
 from la_jax.decoding.sampling import Logits, Sampling, filtered, pick
 from la_jax.decoding.state import BLOCK, Method, State, append
 from la_jax.model.qwen2 import Hidden, Qwen2
-from la_jax.ops.visibility import Visible, causal, only_for, sees
+from la_jax.ops.masks import SpanMask, causal, only_for, sees
 from la_jax.ops.weights import Params
 
-Rows = tuple[Int[Array, " rows"], Int[Array, " rows"], Visible]  # tokens, positions, mask
+Rows = tuple[Int[Array, " rows"], Int[Array, " rows"], SpanMask]  # tokens, positions, mask
 
 
 def block_rows(config: Config, last_token: Array, length: Array, first_slot: Array) -> Rows:
@@ -32,7 +32,7 @@ def block_rows(config: Config, last_token: Array, length: Array, first_slot: Arr
     return tokens, length - 1 + jnp.arange(BLOCK), visible
 
 
-def narrow_step(method: Method, params: Params, sampling: Sampling, state: State) -> State:
+def token_step(method: Method, params: Params, sampling: Sampling, state: State) -> State:
     """A token step from a state whose cache lacks only the last token."""
     hidden, fed = _feed(method, params, state, _uncached_rows(state, 1))
     logits = _logits(method, params, hidden)
@@ -42,7 +42,7 @@ def narrow_step(method: Method, params: Params, sampling: Sampling, state: State
     return append(method, fed.updated(cached=state.length), commit, p, jnp.full(BLOCK, -1))
 
 
-def wide_step(method: Method, params: Params, sampling: Sampling, state: State) -> State:
+def block_step(method: Method, params: Params, sampling: Sampling, state: State) -> State:
     """A block step or, in `hybrid`, a token step: the same pass serves both."""
     ids, hybrid = method.config.tokens, method.mode == "hybrid"
     hidden, fed = _feed(method, params, state, _wide_rows(method, state))

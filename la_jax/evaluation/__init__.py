@@ -1,10 +1,10 @@
 """Labelled sets, and how good a model's answers to them are. Importing this loads no JAX."""
 
+from la_jax.data.dataset import Dataset, Sample, Target
+from la_jax.data.readers import read_dataset
 from la_jax.evaluation.comparison import Comparison, compare
-from la_jax.evaluation.dataset import Dataset, Sample, Target
 from la_jax.evaluation.evaluation import Evaluation
 from la_jax.evaluation.processes import Processes
-from la_jax.evaluation.readers import read_dataset
 from la_jax.evaluation.run import Run, evaluate, score
 
 __all__ = [

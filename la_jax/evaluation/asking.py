@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from la_jax.errors import LaJaxError, PictureError
-from la_jax.evaluation.dataset import Dataset, Sample
+from la_jax.data.dataset import Dataset, Sample
+from la_jax.data.images import Framed, load_image
+from la_jax.errors import ImageError, LaJaxError
 from la_jax.evaluation.outcomes import Answer, Outcome, Prediction
 from la_jax.evaluation.paper_parser import parse_like_paper
-from la_jax.evaluation.pictures import Framed, load_picture
 from la_jax.evaluation.questions import Question, Settings, questions
 from la_jax.prompts import Query
 from la_jax.result import Result
@@ -82,8 +82,8 @@ def ask_samples(
                 if not (asked := questions(dataset, sample, settings)):
                     continue
                 try:
-                    picture = picture or load_picture(sample, files.get(name))
-                except PictureError as error:
+                    picture = picture or load_image(sample, files.get(name))
+                except ImageError as error:
                     entry.error = str(error)
                     continue
                 entry.unanswered, entry.size, entry.notes = (

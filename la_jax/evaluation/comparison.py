@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from la_jax.config import check_count
+from la_jax.data.dataset import Dataset
+from la_jax.data.readers import read_dataset
 from la_jax.errors import DatasetError
-from la_jax.evaluation.dataset import Dataset
 from la_jax.evaluation.evaluation import Evaluation
 from la_jax.evaluation.folder import RunFolder
 from la_jax.evaluation.outcomes import VERSION
-from la_jax.evaluation.readers import read_dataset
 from la_jax.evaluation.run import Progress
 from la_jax.evaluation.scorers import coco
 from la_jax.evaluation.scorers.matching import Weights

@@ -9,11 +9,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from la_jax.data.dataset import BOX_TASKS, CLASS_TASKS, Dataset
+from la_jax.data.readers.fields import Findings
 from la_jax.evaluation import tables
-from la_jax.evaluation.dataset import BOX_TASKS, CLASS_TASKS, Dataset
 from la_jax.evaluation.outcomes import VERSION, Outcome
 from la_jax.evaluation.questions import Settings
-from la_jax.evaluation.readers.fields import Findings
 from la_jax.evaluation.report import render_report
 from la_jax.evaluation.scorers.matching import xywh
 from la_jax.evaluation.scores import Scores, Sections

@@ -10,10 +10,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from la_jax.data.dataset import Dataset, Id
+from la_jax.data.readers import fields
 from la_jax.errors import DatasetError, OutputError
-from la_jax.evaluation.dataset import Dataset, Id
 from la_jax.evaluation.outcomes import VERSION, Outcome, check_version
-from la_jax.evaluation.readers import fields
 from la_jax.files import cannot_write, check_writable, write_text
 
 log = logging.getLogger("la_jax.evaluation")

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from la_jax.data.dataset import Sample
+from la_jax.data.readers import fields
 from la_jax.errors import DatasetError
-from la_jax.evaluation.dataset import Sample
-from la_jax.evaluation.readers import fields
 
 VERSION = 1  # of every file in a run's folder
 

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from la_jax import prompts
 from la_jax.config import Options, check_choice, check_count
+from la_jax.data.dataset import CLASS_TASKS, Dataset, Sample
 from la_jax.errors import OptionError
-from la_jax.evaluation.dataset import CLASS_TASKS, Dataset, Sample
 
 AskFor = Literal["present", "all"]
 Protocol = Literal["default", "paper"]

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from la_jax.errors import PictureError
+from la_jax.data.dataset import Sample
+from la_jax.data.images import find_files, load_image
+from la_jax.errors import ImageError
 from la_jax.evaluation import tables
-from la_jax.evaluation.dataset import Sample
 from la_jax.evaluation.outcomes import Outcome, Prediction
-from la_jax.evaluation.pictures import find_files, load_picture
 from la_jax.evaluation.scorers import coco, paper_records, strict
 from la_jax.evaluation.scorers.matching import judge_boxes
 from la_jax.evaluation.scores import Scores
@@ -146,8 +146,8 @@ def _drawing(sample: Sample, judged: Sequence[tuple[Prediction, str]], path: Pat
     ]
     marks += [(p.place, f"{p.label} {p.confidence:.2f}", style) for p, style in judged]
     try:
-        image, size, _ = load_picture(sample, path)
-    except PictureError:  # the boxes alone still show what went wrong
+        image, size, _ = load_image(sample, path)
+    except ImageError:  # the boxes alone still show what went wrong
         extent = np.max([place[-2:] for place, _, _ in marks], axis=0).clip(1) * 1.05
         image, size = None, sample.size or tuple(extent)
     scale = SIDE / max(size)

@@ -12,18 +12,18 @@ import numpy as np
 
 from la_jax import demo
 from la_jax.config import check_count
+from la_jax.data.dataset import Dataset
+from la_jax.data.images import check_images
+from la_jax.data.readers import read_dataset
+from la_jax.data.readers.fields import listed
 from la_jax.errors import DatasetError, OptionError, OutputError
 from la_jax.evaluation.asking import ask_samples
-from la_jax.evaluation.dataset import Dataset
 from la_jax.evaluation.evaluation import SAVED_FILES, Evaluation
 from la_jax.evaluation.folder import RunFolder, stamp
 from la_jax.evaluation.outcomes import Outcome
-from la_jax.evaluation.pictures import check_pictures
+from la_jax.evaluation.predictions import read_predictions
 from la_jax.evaluation.processes import Processes
 from la_jax.evaluation.questions import Settings
-from la_jax.evaluation.readers import read_dataset
-from la_jax.evaluation.readers.fields import listed
-from la_jax.evaluation.readers.predictions import read_predictions
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
@@ -88,7 +88,7 @@ class Run:
     ) -> None:
         self._whole, self._part = dataset, dataset.first(limit)
         self._settings = Settings.choose(dataset, **settings)
-        self._files = check_pictures(self._part)
+        self._files = check_images(self._part)
         self._folder = None if output is None else RunFolder(output)
         self._outcomes: dict[int, Outcome] = {}  # by position in the whole set
         self._identity: dict[str, Any] = {}

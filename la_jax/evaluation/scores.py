@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from la_jax.evaluation.dataset import BOX_TASKS, POINT_TASKS, Dataset, Sample, Task
+from la_jax.data.dataset import BOX_TASKS, POINT_TASKS, Dataset, Sample, Task
 from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.scorers import coco, paper_classes, paper_records, strict
 from la_jax.evaluation.scorers.matching import (

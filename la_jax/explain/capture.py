@@ -21,8 +21,8 @@ from la_jax.config import Config, LanguageConfig, VisionConfig
 from la_jax.model.layers import LayerNorm
 from la_jax.model.moonvit import Block, Grid, MoonViT, rotary_2d
 from la_jax.model.projector import Projector
-from la_jax.model.qwen2 import Cache, Hidden, KeysValues, Qwen2
-from la_jax.ops.visibility import Visible
+from la_jax.model.qwen2 import Cache, Hidden, LayerCache, Qwen2
+from la_jax.ops.masks import SpanMask
 from la_jax.ops.weights import Params, take_rows
 from la_jax.runtime.engine import Engine
 
@@ -35,12 +35,12 @@ class Rows(NamedTuple):
     x: Hidden
     first_slot: int
     positions: Int[Array, " rows"]
-    visible: Visible
+    visible: SpanMask
 
 
 def language_layers(
     config: LanguageConfig, params: Params, rows: Rows, cache: Cache
-) -> Iterator[tuple[Named, KeysValues, Hidden]]:
+) -> Iterator[tuple[Named, LayerCache, Hidden]]:
     """Each layer's activations, its cache with the rows written, and its output normalised."""
     for index, past in enumerate(cache):
         alone = {name: params[name] for name in ("embedding", "final_norm")}
@@ -52,8 +52,8 @@ def language_layers(
 
 @jax.jit(static_argnums=0)
 def _language_layer(
-    config: LanguageConfig, params: Params, rows: Rows, past: KeysValues
-) -> tuple[Named, KeysValues, Hidden]:
+    config: LanguageConfig, params: Params, rows: Rows, past: LayerCache
+) -> tuple[Named, LayerCache, Hidden]:
     x, *placement = rows
     model = Qwen2(replace(config, layers=1))
     (normalised, (past,)), sown = _run(model, params, x, (past,), *placement)

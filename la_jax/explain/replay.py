@@ -18,10 +18,10 @@ from la_jax.config import Config, LanguageConfig
 from la_jax.decoding.state import BLOCK
 from la_jax.decoding.steps import block_rows
 from la_jax.explain.capture import Named, Rows, embed_tokens, language_layers, on_host
-from la_jax.model.qwen2 import Cache, Hidden, KeysValues, Qwen2
+from la_jax.model.qwen2 import Cache, Hidden, LayerCache, Qwen2
 from la_jax.ops.api import operand_type
-from la_jax.ops.portable import attention_weights
-from la_jax.ops.visibility import sees
+from la_jax.ops.masks import sees
+from la_jax.ops.reference import attention_weights
 from la_jax.ops.weights import Params
 from la_jax.runtime import buckets, programs
 from la_jax.runtime.answering import Answer
@@ -69,7 +69,7 @@ class Replay:
         for rows in self.causal_chunks(known, length - 1):
             self.cache = tuple(past for _, past, _ in self.layers(rows))
 
-    def layers(self, rows: Rows) -> Iterator[tuple[Named, KeysValues, Hidden]]:
+    def layers(self, rows: Rows) -> Iterator[tuple[Named, LayerCache, Hidden]]:
         return language_layers(self.config.language, self.params["language"], rows, self.cache)
 
     def source(self, token: int) -> tuple[Segment, int]:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image, ImageEnhance
 
-from la_jax import fonts
+from la_jax.drawing import fonts
 
 INK, FAINT, RULE = "#1f2328", "#6e7781", "#d0d7de"
 MARK = "#19e3ff"  # of boxes: no heat has this colour

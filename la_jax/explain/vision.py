@@ -20,8 +20,8 @@ from la_jax.explain.arguments import checked_index, figures
 from la_jax.explain.capture import Tower, on_host
 from la_jax.explain.pooling import normalised
 from la_jax.ops.api import operand_type
-from la_jax.ops.portable import attention_weights
-from la_jax.ops.visibility import sees
+from la_jax.ops.masks import sees
+from la_jax.ops.reference import attention_weights
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from la_jax.config import Config
-from la_jax.image import to_patches
 from la_jax.model.moonvit import Grid, MoonViT
 from la_jax.model.projector import Projector
 from la_jax.model.qwen2 import Hidden, Qwen2
+from la_jax.processing.patches import to_patches
 
 
 class LocateAnything(nn.Module):

@@ -12,32 +12,32 @@ from la_jax.config import LanguageConfig
 from la_jax.model.layers import Linear, RMSNorm, Turn, matrix
 from la_jax.model.repeating import call_repeated
 from la_jax.ops.api import attention, operand_type
-from la_jax.ops.visibility import Visible, causal, for_rows, zero_padding
+from la_jax.ops.masks import SpanMask, causal, for_rows, zero_padding
 from la_jax.ops.weights import take_rows
 
 Hidden = Float[Array, "rows width"]
 
 
-class KeysValues(NamedTuple):
+class LayerCache(NamedTuple):
     keys: Float[Array, "slots kv_heads size"]
     values: Float[Array, "slots kv_heads size"]
 
 
-Cache = tuple[KeysValues, ...]  # one for each layer
+Cache = tuple[LayerCache, ...]  # one for each layer
 
 
 class Placement(NamedTuple):
     """Where the rows stand: the same for every layer."""
 
     turn: Turn
-    visible: Visible
+    visible: SpanMask
     first_slot: Int[Array, ""] | int
 
 
 def empty_cache(config: LanguageConfig, slots: int) -> Cache:
     shape, dtype = (slots, config.kv_heads, config.head_size), operand_type(config.backend)
     return tuple(
-        KeysValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.layers)
+        LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.layers)
     )
 
 
@@ -60,7 +60,7 @@ class Qwen2(nn.Module):
         cache: Cache | None = None,
         first_slot: Int[Array, ""] | int = 0,
         positions: Int[Array, " rows"] | None = None,
-        visible: Visible | None = None,
+        visible: SpanMask | None = None,
     ) -> tuple[Hidden, Cache]:
         """Run embedded rows, writing their keys and values to the cache from `first_slot` on.
 
@@ -88,7 +88,7 @@ class Layer(nn.Module):
     config: LanguageConfig
 
     @nn.compact
-    def __call__(self, x: Hidden, past: KeysValues, at: Placement) -> tuple[Hidden, KeysValues]:
+    def __call__(self, x: Hidden, past: LayerCache, at: Placement) -> tuple[Hidden, LayerCache]:
         config = self.config
         normed = RMSNorm(config.norm_eps, name="attention_norm")(x)
         mixed, past = Attention(config, name="attention")(normed, past, at)
@@ -100,7 +100,7 @@ class Attention(nn.Module):
     config: LanguageConfig
 
     @nn.compact
-    def __call__(self, x: Hidden, past: KeysValues, at: Placement) -> tuple[Hidden, KeysValues]:
+    def __call__(self, x: Hidden, past: LayerCache, at: Placement) -> tuple[Hidden, LayerCache]:
         config = self.config
 
         def project(name: str, heads: int) -> Array:
@@ -117,7 +117,7 @@ class Attention(nn.Module):
         mixed = attention(q, keys, values, at.visible, config.backend)
         mixed = rearrange(mixed, "rows heads size -> rows (heads size)")
         out = Linear(config.width, config.backend, use_bias=False, name="o")(mixed)
-        return out, KeysValues(keys, values)
+        return out, LayerCache(keys, values)
 
 
 class MLP(nn.Module):

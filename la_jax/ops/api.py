@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from la_jax.config import Backend
-from la_jax.ops import cudnn, native, portable
-from la_jax.ops.visibility import Visible, for_rows
+from la_jax.ops import cudnn, native, reference
+from la_jax.ops.masks import SpanMask, for_rows
 from la_jax.ops.weights import Adapted, Packed, Weight
 
 
@@ -26,7 +26,7 @@ def matmul(
         update = matmul(matmul(x, weight.a, backend), weight.b, backend)
         return matmul(x, weight.base, backend) + update
     if not isinstance(weight, Packed):
-        return portable.contract("...i,oi->...o", x, weight, operand_type(backend))
+        return reference.contract("...i,oi->...o", x, weight, operand_type(backend))
     if x.shape[-1] != weight.shape[1]:
         raise ValueError(f"cannot multiply {x.shape} by the transpose of {weight.shape}")
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
@@ -37,7 +37,7 @@ def attention(
     queries: Float[Array, "rows heads size"],
     keys: Float[Array, "slots kv_heads size"],
     values: Float[Array, "slots kv_heads size"],
-    visible: Visible | Int[Array, ""],
+    visible: SpanMask | Int[Array, ""],
     backend: Backend,
 ) -> Float[Array, "rows heads size"]:
     """Scaled dot-product attention. A scalar `visible` shows every row that many keys."""
@@ -53,18 +53,21 @@ def attention(
 def _packed_matmul(backend: Backend, x: Array, weight: Packed) -> Array:
     if backend == "native" and weight.format in native.FORMATS:
         return native.matmul(x, weight)
-    return portable.matmul(x, weight, operand_type(backend))
+    return reference.matmul(x, weight, operand_type(backend))
 
 
 # The backward pass decodes the weight again. Plain `grad` would keep every widened tile.
 _packed_matmul.defvjp(
     lambda backend, x, weight: (_packed_matmul(backend, x, weight), weight),
-    lambda backend, weight, y: (portable.matmul_transposed(y, weight, operand_type(backend)), None),
+    lambda backend, weight, y: (
+        reference.matmul_transposed(y, weight, operand_type(backend)),
+        None,
+    ),
 )
 
 
 def _portable_attention(backend: Backend, q: Array, k: Array, v: Array, visible: Array) -> Array:
-    return portable.attention(q, k, v, for_rows(visible, len(q)), operand_type(backend))
+    return reference.attention(q, k, v, for_rows(visible, len(q)), operand_type(backend))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -75,7 +78,7 @@ def _fused_attention(backend: Backend, q: Array, k: Array, v: Array, visible: Ar
 
 
 def _attention_backward(backend: Backend, inputs: tuple[Array, ...], y: Array) -> tuple[Any, ...]:
-    """Fused kernels have no derivative, so take the portable path's."""
+    """Fused kernels have no derivative, so take the reference path's."""
     *qkv, visible = inputs
     _, pull_back = jax.vjp(partial(_portable_attention, backend, visible=visible), *qkv)
     return (*pull_back(y), None)

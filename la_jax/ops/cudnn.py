@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from la_jax.ops import portable
-from la_jax.ops.visibility import Visible, as_mask, causal, for_rows, zero_padding
+from la_jax.ops import reference
+from la_jax.ops.masks import SpanMask, as_mask, causal, for_rows, zero_padding
 
 MIN_ROWS = 64  # a decoding step has too few scores to gain from fusing
 
@@ -17,7 +17,7 @@ def attention(
     queries: Float[Array, "rows heads size"],
     keys: Float[Array, "slots kv_heads size"],
     values: Float[Array, "slots kv_heads size"],
-    visible: Visible | Int[Array, ""],
+    visible: SpanMask | Int[Array, ""],
 ) -> Float[Array, "rows heads size"]:
     if visible.ndim == 0:  # one prefix for all rows needs no mask, which keeps memory linear
         limits: dict[str, Any] = {
@@ -44,7 +44,7 @@ def works(device: jax.Device, heads: int, kv_heads: int, size: int) -> bool:
                 fused = jax.jit(attention)(q, k, v, visible)
             except (RuntimeError, NotImplementedError, ValueError):
                 return False
-            tiled = portable.attention(q, k, v, for_rows(visible, rows), jnp.float32)
+            tiled = reference.attention(q, k, v, for_rows(visible, rows), jnp.float32)
             if not jnp.allclose(fused, tiled, atol=0.05):
                 return False
     return True

@@ -14,10 +14,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from la_jax.config import check_choice
-from la_jax.folders import cache_folder
+from la_jax.files import cache_folder
 from la_jax.formats import FLOAT_TYPES, Format
 from la_jax.ops import compiler
-from la_jax.ops.visibility import Visible
+from la_jax.ops.masks import SpanMask
 from la_jax.ops.weights import Packed
 
 FORMATS = frozenset({*FLOAT_TYPES, Format.Q8_0, Format.Q6_K, Format.Q5_K, Format.Q4_K})
@@ -90,7 +90,7 @@ def attention(
     queries: Float[Array, "rows heads size"],
     keys: Float[Array, "slots kv_heads size"],
     values: Float[Array, "slots kv_heads size"],
-    visible: Visible,
+    visible: SpanMask,
     instruction_set: str | None = None,
 ) -> Float[Array, "rows heads size"]:
     out = jax.ShapeDtypeStruct(queries.shape, jnp.float32)

@@ -13,11 +13,12 @@ from PIL import Image
 from la_jax.config import Options, check_count
 from la_jax.decoding.state import Record, State, Stop
 from la_jax.errors import LaJaxError
+from la_jax.processing.parser import parse_answer
 from la_jax.prompts import Prompt
-from la_jax.result import Result, parse_answer
+from la_jax.result import Result
 from la_jax.runtime.batch import Batch
 from la_jax.runtime.engine import Engine
-from la_jax.runtime.intake import Intake, Item, Question
+from la_jax.runtime.requests import Item, Question, RequestQueue
 
 _ROWS_PER_DEVICE = {"cpu": 4}
 _ROWS_PER_CARD = 16
@@ -44,7 +45,7 @@ _Started = tuple[_Job, State] | LaJaxError
 def answer_all(
     engine: Engine, items: Iterable[Item], options: Options, rows: int
 ) -> Iterator[Answer | LaJaxError]:
-    with closing(Intake(engine, items, ahead=rows + 1)) as intake:
+    with closing(RequestQueue(engine, items, ahead=rows + 1)) as intake:
         intake.top_up()
         rows = batch_rows(engine, min(rows, len(intake.waiting) or 1))
         batch: Batch[_Job] = Batch(engine, options, rows)

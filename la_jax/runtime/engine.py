@@ -12,16 +12,16 @@ from PIL import Image
 
 from la_jax.config import Config, Options, Template
 from la_jax.decoding.state import State
-from la_jax.devices import Devices
 from la_jax.errors import OptionError
-from la_jax.image import to_patches, to_pixels
-from la_jax.inputs import check_fits
+from la_jax.ops.devices import Devices
 from la_jax.ops.weights import Params
-from la_jax.prompts import picture_ids
+from la_jax.processing.chat import prefix_ids
+from la_jax.processing.inputs import check_fits
+from la_jax.processing.patches import to_patches, to_pixels
+from la_jax.processing.tokenizer import Tokenizer
 from la_jax.runtime import buckets, programs
 from la_jax.runtime.estimates import warn_if_slow
 from la_jax.runtime.scene import Scene
-from la_jax.tokenizer import Tokenizer
 
 
 class Cut(NamedTuple):
@@ -70,7 +70,7 @@ class Engine:
     def encode(self, cut: Cut, template: Template, device: jax.Device) -> Scene:
         if jax.config.values["jax_enable_x64"]:
             raise OptionError("jax_enable_x64 is on, and la_jax computes in 32 bits: turn it off.")
-        check_fits(self.config, len(self.picture_ids(cut.grid, template)))
+        check_fits(self.config, len(self.prefix_ids(cut.grid, template)))
         warn_if_slow(self.config, cut.grid, device)
         began = time.perf_counter()
         vectors = programs.see(self.config, self.params_on(device), cut.patches, np.array(cut.grid))
@@ -96,24 +96,24 @@ class Engine:
         tokens_there = jax.device_put(tokens, device)
         cache = programs.with_slots(scene._cache, slots)
         params = self.params_on(device)
-        cache = programs.read_query(
+        cache = programs.prefill_query(
             self.config, rows, params, cache, tokens_there, first, length - 1
         )
         budget = min(options.max_new_tokens, self.config.language.max_positions - length)
         numbers = map(np.int32, (length, budget, options.seed, index))
         return programs.first_state(options.mode, tokens_there, *numbers).updated(cache=cache)
 
-    def picture_ids(self, grid: tuple[int, int], template: Template) -> list[int]:
+    def prefix_ids(self, grid: tuple[int, int], template: Template) -> list[int]:
         image_tokens = grid[0] * grid[1] // self.config.vision.merge_size**2
-        return picture_ids(self.tokenizer, image_tokens, template)
+        return prefix_ids(self.tokenizer, image_tokens, template)
 
     def _prefilled(self, scene: Scene, template: Template) -> Scene:
         began, vectors = time.perf_counter(), scene._vectors
-        ids = self.picture_ids(scene.grid, template)
-        rows = len(picture_ids(self.tokenizer, len(vectors), template))
+        ids = self.prefix_ids(scene.grid, template)
+        rows = len(prefix_ids(self.tokenizer, len(vectors), template))
         padded = buckets.padded(np.array(ids, np.int32), rows)
         params = self.params_on(vectors.device)
-        cache = programs.read_picture(self.config, params, padded, vectors, len(ids))
+        cache = programs.prefill_image(self.config, params, padded, vectors, len(ids))
         timings = scene.timings | {"prefill": _seconds_for(cache, began)}
         return replace(
             scene, template=template, timings=timings, _token_ids=tuple(ids), _cache=cache

@@ -16,7 +16,7 @@ from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import Method, State, begin
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import Cache
-from la_jax.ops.visibility import causal, only_for
+from la_jax.ops.masks import causal, only_for
 from la_jax.ops.weights import Params
 
 BATCH_AXIS = "batch"
@@ -30,7 +30,7 @@ def see(
 
 
 @jax.jit(static_argnums=0)
-def read_picture(
+def prefill_image(
     config: Config,
     params: Params,
     token_ids: Int[Array, " rows"],
@@ -44,7 +44,7 @@ def read_picture(
 
 
 @jax.jit(static_argnums=(0, 1), donate_argnums=3)
-def read_query(
+def prefill_query(
     config: Config,
     rows: int,
     params: Params,

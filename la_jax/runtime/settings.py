@@ -5,7 +5,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from la_jax.folders import cache_folder
+from la_jax.files import cache_folder
 
 CACHE_BYTES = 2**30
 

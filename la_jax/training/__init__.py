@@ -1,9 +1,9 @@
 """Fine-tuning with the official block objective. Importing this loads no JAX."""
 
-from la_jax.training.conversations import read_training_set
+from la_jax.data.readers.conversations import read_training_set
+from la_jax.data.shapes import draw_shapes
 from la_jax.training.folder import read_log
 from la_jax.training.recipe import Recipe
 from la_jax.training.run import train
-from la_jax.training.shapes import draw_shapes
 
 __all__ = ["Recipe", "draw_shapes", "read_log", "read_training_set", "train"]

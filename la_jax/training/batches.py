@@ -12,13 +12,13 @@ import jax
 import numpy as np
 
 from la_jax.config import Config
-from la_jax.errors import DatasetError, PictureError, PromptError
-from la_jax.evaluation.dataset import Dataset, Sample
-from la_jax.evaluation.pictures import load_picture
-from la_jax.image import to_patches, to_pixels
-from la_jax.prompts import picture_ids, query_ids
+from la_jax.data.dataset import Dataset, Sample
+from la_jax.data.images import load_image
+from la_jax.errors import DatasetError, ImageError, PromptError
+from la_jax.processing.chat import prefix_ids, query_ids
+from la_jax.processing.patches import to_patches, to_pixels
+from la_jax.processing.tokenizer import Tokenizer
 from la_jax.runtime import buckets
-from la_jax.tokenizer import Tokenizer
 from la_jax.training.examples import make_example
 from la_jax.training.objective import Batch
 from la_jax.training.recipe import Recipe
@@ -31,7 +31,7 @@ _PASS_NUMBERS = 2**20
 
 
 @dataclass(frozen=True)
-class Feed:
+class Loader:
     dataset: Dataset
     files: Mapping[str, Path]
     config: Config
@@ -62,7 +62,7 @@ class Feed:
             sample = self.dataset.samples[order[place]]
             try:
                 yield self._example(sample, np.random.default_rng([seed, 1, position])), position
-            except (PictureError, PromptError) as error:
+            except (ImageError, PromptError) as error:
                 if order[place] not in self._unusable:
                     log.warning("Leaving out sample %s: %s", sample.id, error)
                 self._unusable.add(order[place])
@@ -71,13 +71,13 @@ class Feed:
 
     def _example(self, sample: Sample, random: np.random.Generator) -> Batch:
         config, tokenizer = self.config, self.tokenizer
-        picture = load_picture(sample, self.files[sample.file_name])
+        picture = load_image(sample, self.files[sample.file_name])
         prompt, answer = make_example(
             self.dataset, sample, picture.size, tokenizer, self.recipe, random
         )
         patches, grid = to_patches(to_pixels(picture.image, config.vision), config.vision)
         image_tokens = len(patches) // config.vision.merge_size**2
-        opening = picture_ids(tokenizer, image_tokens, self.recipe.template)
+        opening = prefix_ids(tokenizer, image_tokens, self.recipe.template)
         rows = training_rows(config, tokenizer, opening + query_ids(tokenizer, prompt), answer)
         if (length := rows.positions.max() + 1) > config.language.max_positions:
             raise PromptError(

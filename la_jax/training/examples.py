@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from la_jax.evaluation.dataset import CLASS_TASKS, EXPRESSION_TASKS, Dataset, Sample, Target
+from la_jax.data.dataset import CLASS_TASKS, EXPRESSION_TASKS, Dataset, Sample, Target
+from la_jax.data.readers.conversations import Conversations
 from la_jax.evaluation.questions import questions
-from la_jax.prompts import COORDINATE_SCALE, Prompt, answer_ids
+from la_jax.processing.chat import answer_ids
+from la_jax.processing.tokenizer import Tokenizer
+from la_jax.prompts import COORDINATE_SCALE, Prompt
 from la_jax.result import label_key
-from la_jax.tokenizer import Tokenizer
-from la_jax.training.conversations import Conversations
 from la_jax.training.recipe import Recipe
 
 

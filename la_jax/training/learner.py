@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from la_jax.config import Config
-from la_jax.devices import Devices
+from la_jax.ops.devices import Devices
 from la_jax.ops.weights import Params
 from la_jax.runtime.programs import BATCH_AXIS
 from la_jax.training.objective import Batch, summed_loss

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from la_jax.checkpoints import finetuned
 from la_jax.config import Precision, check_count
+from la_jax.data.dataset import Dataset
+from la_jax.data.images import check_images
 from la_jax.errors import DatasetError, OptionError, TrainingError, install_extra
-from la_jax.evaluation.dataset import Dataset
-from la_jax.evaluation.pictures import check_pictures
 from la_jax.evaluation.run import Progress
 from la_jax.runtime.settings import keep_compiled_programs
 from la_jax.training.examples import can_teach
@@ -81,7 +81,7 @@ def train(
         folder.check(identity)
 
         from la_jax.loading import open_model
-        from la_jax.training.batches import Feed
+        from la_jax.training.batches import Loader
         from la_jax.training.trainer import Trainer
 
         base, config, devices = open_model(
@@ -91,7 +91,7 @@ def train(
         record = finetuned.describe_base(base, model, mmproj, folder.path)
         identity |= {"model": record["digest"], "max_patches": config.vision.max_patches}
         folder.check(identity)
-        feed = Feed(dataset, files, config, base.tokenizer, recipe)
+        feed = Loader(dataset, files, config, base.tokenizer, recipe)
         trainer = Trainer(base, feed, devices, folder)
         folder.begin(identity, record)
         trainer.run(validation, validate_every, save_every, micro_batch_size, progress)
@@ -101,7 +101,7 @@ def train(
 
 
 def _with_pictures(dataset: Dataset) -> tuple[Dataset, dict[str, Path]]:
-    files = check_pictures(dataset)
+    files = check_images(dataset)
     return replace(
         dataset, samples=tuple(s for s in dataset.samples if s.file_name in files)
     ), files

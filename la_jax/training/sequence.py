@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from la_jax.config import Config
-from la_jax.tokenizer import Tokenizer
+from la_jax.processing.tokenizer import Tokenizer
 
 NO_TARGET = -100
 

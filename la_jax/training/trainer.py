@@ -13,14 +13,14 @@ import numpy as np
 
 from la_jax.checkpoints import Checkpoint
 from la_jax.conversion.describing import in_bytes
-from la_jax.devices import Devices, describe, free_bytes
+from la_jax.data.dataset import Dataset
 from la_jax.errors import TrainingError
-from la_jax.evaluation.dataset import Dataset
 from la_jax.evaluation.run import Progress
 from la_jax.loading import place
 from la_jax.locator import Locator
+from la_jax.ops.devices import Devices, describe, free_bytes
 from la_jax.training import parameters
-from la_jax.training.batches import Feed, into_passes
+from la_jax.training.batches import Loader, into_passes
 from la_jax.training.folder import Arrays, RunFolder
 from la_jax.training.learner import Gradient, Learner, fresh_optimizer_state, learning_rates
 from la_jax.training.objective import Batch
@@ -36,7 +36,7 @@ _BYTES_PER_WEIGHT = 20  # five floats: itself, Adam's two, a pass's gradient and
 class Trainer:
     """Starts from the folder's latest checkpoint, or else from the base."""
 
-    def __init__(self, base: Checkpoint, feed: Feed, devices: Devices, folder: RunFolder) -> None:
+    def __init__(self, base: Checkpoint, feed: Loader, devices: Devices, folder: RunFolder) -> None:
         self._feed, self._devices, self._folder = feed, devices, folder
         self._step, self._position = folder.last_step, 0
         shapes = parameters.trainable_shapes(base, feed.recipe)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from la_jax.errors import OptionError, PictureError
+from la_jax.data.images import find_files, load_image
+from la_jax.data.readers.conversations import Conversations
+from la_jax.errors import ImageError, OptionError
 from la_jax.evaluation import Dataset, Evaluation, evaluate
 from la_jax.evaluation.outcomes import Outcome, Prediction
-from la_jax.evaluation.pictures import find_files, load_picture
 from la_jax.prompts import COORDINATE_SCALE
 from la_jax.result import Result
-from la_jax.training.conversations import Conversations
 from la_jax.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -76,8 +76,8 @@ def _outcomes(locator: "Locator", dataset: Conversations, budget: int) -> list[O
 
     def items() -> Iterator[tuple[Image.Image, str, int]]:
         for position, sample in enumerate(dataset.samples):
-            with contextlib.suppress(PictureError):
-                image = load_picture(sample, files.get(sample.file_name)).image
+            with contextlib.suppress(ImageError):
+                image = load_image(sample, files.get(sample.file_name)).image
                 asked.append(position)
                 yield image, dataset.exchanges[sample.id].prompt, position
 

@@ -17,10 +17,10 @@ from pycocotools.coco import COCO
 from la_jax import demo, prompts
 from la_jax.checkpoints import open_checkpoint
 from la_jax.cli import flags
-from la_jax.errors import PictureError
-from la_jax.evaluation.readers import read_dataset
-from la_jax.pictures import read_picture
-from la_jax.result import parse_answer
+from la_jax.data.readers import read_dataset
+from la_jax.errors import ImageError
+from la_jax.processing.images import read_image
+from la_jax.processing.parser import parse_answer
 from tests.support import DATA
 
 BOX = "<box><100><200><500><1000></box>"
@@ -43,14 +43,14 @@ class ScriptedLocator:
                     [0.5] * len(ids),
                     tokenizer=self.checkpoint.tokenizer,
                     tokens=self.checkpoint.config.tokens,
-                    image=read_picture(picture),
+                    image=read_image(picture),
                     path=picture if isinstance(picture, Path) else None,
                     prompt=prompt,
                     steps=1,
                     stop_reason="end",
                     timings={},
                 )
-            except PictureError as error:
+            except ImageError as error:
                 yield error
 
 

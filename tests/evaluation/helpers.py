@@ -8,8 +8,8 @@ import numpy as np
 from la_jax import demo
 from la_jax.checkpoints import open_checkpoint
 from la_jax.evaluate import main
-from la_jax.prompts import answer_ids
-from la_jax.result import parse_answer
+from la_jax.processing.chat import answer_ids
+from la_jax.processing.parser import parse_answer
 from tests.support import DATA
 
 GOLDEN = DATA / "evaluation"

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from la_jax.data.images import check_images, find_files, load_image
 from la_jax.errors import DatasetError, OptionError, PromptError
 from la_jax.evaluation import evaluate, read_dataset
-from la_jax.evaluation.pictures import check_pictures, find_files, load_picture
 from la_jax.evaluation.questions import Settings, questions
 from tests.evaluation.helpers import Scripted, coco, write_json
 
@@ -137,7 +137,7 @@ def test_exif_rotation_follows_the_annotation(orientation, tmp_path):
     def framed(**size):
         content = coco([], pictures=1)
         content["images"] = [{"id": 1, "file_name": "1.png", **size}]
-        return load_picture(on_disk(tmp_path, content, ()).samples[0], tmp_path / "1.png")
+        return load_image(on_disk(tmp_path, content, ()).samples[0], tmp_path / "1.png")
 
     assert np.array_equal(framed().image, stored)
     wide = framed(width=6, height=4)
@@ -171,9 +171,9 @@ def test_pictures_are_found_under_the_folder_and_nowhere_else(tmp_path):
 def test_a_wrong_folder_is_refused(tmp_path):
     content = named({"file_name": "day/1.png"}, {"file_name": "night/1.png"})
     with pytest.raises(DatasetError, match="--images"):
-        check_pictures(on_disk(tmp_path, content, ()))
+        check_images(on_disk(tmp_path, content, ()))
     with pytest.raises(DatasetError, match="different names lead to one file"):
-        check_pictures(on_disk(tmp_path, content, ["1.png"]))
+        check_images(on_disk(tmp_path, content, ["1.png"]))
 
 
 def test_the_report_stands_alone_and_keeps_labels_as_text(tmp_path):

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
+from la_jax.data.masks import Mask
 from la_jax.errors import DatasetError
 from la_jax.evaluation import read_dataset
-from la_jax.evaluation.masks import Mask
 from tests.evaluation.helpers import coco, command, write_json, write_jsonl
 from tests.support import reference
 

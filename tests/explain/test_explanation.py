@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.errors import relative_error
 from la_jax import Locator, prompts
-from la_jax.errors import OptionError, PictureError, PromptError
+from la_jax.errors import ImageError, OptionError, PromptError
 from la_jax.explain import replay, without_heads
 from tests.support import SCENES, small_gguf
 
@@ -181,7 +181,7 @@ def test_an_answer_without_boxes_still_has_tokens(empty):
 def test_bad_questions_are_refused_as_by_ask(tuned_locator):
     with pytest.raises(PromptError, match="empty"):
         tuned_locator.explain("missing.png", " ")
-    with pytest.raises(PictureError):
+    with pytest.raises(ImageError):
         tuned_locator.explain("missing.png", prompts.point("a"))
     with pytest.raises(PromptError, match="context"):
         tuned_locator.explain("demo", "x1" * 20_000)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
-from la_jax import draw, fonts
-from la_jax.draw import PALETTE, Mark, annotate
+from la_jax.drawing import annotate as draw
+from la_jax.drawing import fonts
+from la_jax.drawing.annotate import PALETTE, Mark, annotate
 
 WHITE = (255, 255, 255)
 

@@ -2,6 +2,7 @@ import pytest
 
 from la_jax import prompts
 from la_jax.errors import OptionError, PromptError
+from la_jax.processing import chat
 from tests.support import DATA, read_jsonl
 
 RUNS = read_jsonl(DATA / "small/answers.jsonl")
@@ -34,16 +35,14 @@ def test_the_two_halves_make_the_official_conversation(tokenizer, template, gap)
         f"<image 1><img>{'<IMG_CONTEXT>' * 3}</img>{query}<|im_end|>\n<|im_start|>assistant\n"
     )
     for prompt in query, query.text:
-        ids = prompts.picture_ids(tokenizer, 3, template) + prompts.query_ids(tokenizer, prompt)
+        ids = chat.prefix_ids(tokenizer, 3, template) + chat.query_ids(tokenizer, prompt)
         assert ids == tokenizer.encode(whole)
 
 
 def test_prompt_lengths_are_the_official_ones(tokenizer):
     for run in RUNS:
-        opening = prompts.picture_ids(
-            tokenizer, run["grid"][0] * run["grid"][1] // 4, run["template"]
-        )
-        assert len(opening + prompts.query_ids(tokenizer, run["prompt"])) == run["prompt_length"]
+        opening = chat.prefix_ids(tokenizer, run["grid"][0] * run["grid"][1] // 4, run["template"])
+        assert len(opening + chat.query_ids(tokenizer, run["prompt"])) == run["prompt_length"]
 
 
 def test_users_words_stay_text(tokenizer):
@@ -54,7 +53,7 @@ def test_users_words_stay_text(tokenizer):
         (prompts.ground(words), []),
         (words, ["</c>", "<box>", "<5>"]),
     ):
-        ids = prompts.query_ids(tokenizer, prompt)
+        ids = chat.query_ids(tokenizer, prompt)
         assert markup(tokenizer, ids) == expected + closing
         assert words in tokenizer.decode(ids)
 
@@ -63,11 +62,11 @@ def test_answers_encode_to_the_tokens_that_the_model_gives(tokenizer):
     exact = [run for run in RUNS if run["answer"] == run["truth"] + "<|im_end|>"]
     assert len(exact) > 100
     for run in exact:
-        assert prompts.answer_ids(tokenizer, run["truth"]) == run["token_ids"][:-1]
+        assert chat.answer_ids(tokenizer, run["truth"]) == run["token_ids"][:-1]
 
 
 def test_a_label_in_an_answer_stays_text(tokenizer):
-    ids = prompts.answer_ids(tokenizer, "<ref>a <5> <|im_end|></ref><box><1><2></box>")
+    ids = chat.answer_ids(tokenizer, "<ref>a <5> <|im_end|></ref><box><1><2></box>")
     assert markup(tokenizer, ids) == ["<ref>", "</ref>", "<box>", "<1>", "<2>", "</box>"]
 
 
@@ -93,7 +92,7 @@ def test_unusable_words_are_refused(tokenizer, words, cause):
     for build in (
         lambda: prompts.detect(["a", words]),
         lambda: prompts.point(words),
-        lambda: prompts.query_ids(tokenizer, words),
+        lambda: chat.query_ids(tokenizer, words),
     ):
         with pytest.raises(PromptError, match=cause):
             build()

@@ -11,7 +11,8 @@ from PIL import Image
 
 from la_jax import prompts
 from la_jax.errors import LaJaxError
-from la_jax.result import merge_results, parse_answer
+from la_jax.processing.parser import parse_answer
+from la_jax.result import merge_results
 from tests.caps import capped
 from tests.support import DATA, read_jsonl
 

@@ -13,7 +13,7 @@ from benchmarks.errors import relative_error
 from la_jax.checkpoints.names import tensor_table
 from la_jax.formats import Format
 from la_jax.ops.api import matmul
-from la_jax.ops.visibility import causal, only_for
+from la_jax.ops.masks import causal, only_for
 from la_jax.ops.weights import Packed
 from tests.ops.cases import random_tensor
 from tests.support import DATA, DEMO, read_jsonl, small_gguf

@@ -17,7 +17,7 @@ import pytest
 
 from benchmarks.errors import relative_error
 from la_jax.formats import Format, Tensor
-from la_jax.ops import compiler, native, portable
+from la_jax.ops import compiler, native, reference
 from la_jax.ops.weights import Packed
 from tests.ops.cases import (
     ATTENTION_SHAPES,
@@ -204,8 +204,8 @@ def test_dequantization_equals_the_gguf_package(format):
 def test_portable_matmul_in_several_tiles(dtype, bound):
     x, tensor, expected = matmul_case(Format.Q5_K, (3, 1101, 2048))
     weight = Packed.of(tensor, CPU)
-    forward = jax.jit(portable.matmul, static_argnums=2)(x, weight, dtype)
-    backward = jax.jit(portable.matmul_transposed, static_argnums=2)(expected, weight, dtype)
+    forward = jax.jit(reference.matmul, static_argnums=2)(x, weight, dtype)
+    backward = jax.jit(reference.matmul_transposed, static_argnums=2)(expected, weight, dtype)
     assert relative_error(forward, expected) < bound
     assert relative_error(backward, expected @ tensor.values()) < bound
 
@@ -216,7 +216,7 @@ def test_portable_matmul_in_several_tiles(dtype, bound):
 @pytest.mark.parametrize(("dtype", "bound"), [(jnp.float32, 2e-6), (jnp.bfloat16, 1e-2)])
 def test_portable_attention(shape, dtype, bound):
     *inputs, expected = attention_case(shape)
-    out = jax.jit(portable.attention, static_argnums=4)(*inputs, dtype)
+    out = jax.jit(reference.attention, static_argnums=4)(*inputs, dtype)
     assert relative_error(out, expected) < bound
 
 

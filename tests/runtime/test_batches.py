@@ -14,8 +14,8 @@ import pytest
 
 from benchmarks.golden import GUARDED, by_options, options, question
 from la_jax import Locator, prompts
-from la_jax.errors import OptionError, PictureError, PromptError
-from la_jax.pictures import read_picture
+from la_jax.errors import ImageError, OptionError, PromptError
+from la_jax.processing.images import read_image
 from la_jax.runtime import programs
 from tests.support import ROOT, SCENES
 
@@ -66,9 +66,9 @@ def test_a_bad_item_fails_alone(exact_locator, tmp_path):
     ]
     answers = list(exact_locator.ask_many([bad[0], good[0], *bad[1:], *good[1:]], 4, **settings))
     assert [type(answers[i]) for i in (0, 2, 3, 4)] == [
-        PictureError,
+        ImageError,
         PromptError,
-        PictureError,
+        ImageError,
         PromptError,
     ]
     assert "context" in str(answers[4])
@@ -126,7 +126,7 @@ def test_sampling_follows_the_index_and_not_the_row(exact_locator):
 
 
 def test_neighbours_share_an_encoding_unless_their_buffer_changed(exact_locator):
-    frame = np.array(read_picture("demo"))
+    frame = np.array(read_image("demo"))
 
     def video():
         yield from [(frame, prompts.detect(SHAPES))] * 2
@@ -177,7 +177,7 @@ def test_threads_share_one_locator(tuned_locator):
 
 def test_a_second_round_compiles_nothing(exact_locator):
     settings, runs = HYBRID
-    stages = programs.see, programs.read_picture, programs.read_query, programs.decode
+    stages = programs.see, programs.prefill_image, programs.prefill_query, programs.decode
     list(exact_locator.ask_many(map(question, runs), 4, **settings))
     exact_locator.ask(*question(runs[0]), **settings)
     before = [stage._cache_size() for stage in stages]

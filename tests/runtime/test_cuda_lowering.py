@@ -9,11 +9,11 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as jax_cudnn
 
 from benchmarks import seeded, shapes
-from la_jax import devices
 from la_jax.checkpoints.names import tensor_table
 from la_jax.errors import OptionError
 from la_jax.formats import Format, Tensor
 from la_jax.loading import has_room_to_widen, narrowed
+from la_jax.ops import devices
 from la_jax.ops.api import attention
 
 CONFIG = seeded.real_config()

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from benchmarks import seeded
-from la_jax.image import resized_size
 from la_jax.ops import compiler, native
+from la_jax.processing.patches import resized_size
 from la_jax.runtime import buckets, estimates, programs
 from la_jax.runtime.settings import _drop_half_written
 from tests.support import ROOT

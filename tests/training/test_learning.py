@@ -8,9 +8,9 @@ import pytest
 from benchmarks.finetune_shape import FLAGS as RECIPE
 from benchmarks.finetune_shape import keeps_the_old, skill
 from la_jax import detect
+from la_jax.data.shapes import NEW_SHAPE
 from la_jax.evaluation import read_dataset
 from la_jax.training import draw_shapes, read_log
-from la_jax.training.shapes import NEW_SHAPE
 from tests.support import small_gguf
 
 FLAGS = f"{RECIPE} --steps 600 --holdout 10 --validate-every 400"

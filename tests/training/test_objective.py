@@ -7,9 +7,9 @@ from flax.traverse_util import flatten_dict
 
 from la_jax import prepare, unpack
 from la_jax.checkpoints.names import tensor_table
-from la_jax.image import to_patches
-from la_jax.ops.visibility import as_mask
-from la_jax.prompts import answer_ids
+from la_jax.ops.masks import as_mask
+from la_jax.processing.chat import answer_ids
+from la_jax.processing.patches import to_patches
 from la_jax.training.batches import into_passes
 from la_jax.training.objective import Batch, summed_loss
 from la_jax.training.parameters import frozen_part, join

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from la_jax.evaluation.dataset import Dataset, id_key
+from la_jax.data.dataset import Dataset, id_key
 from la_jax.evaluation.scorers.matching import Cell, Figures, Matches, Weights, xywh
 
 NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from pycocotools import mask as coco_mask
 
-from la_jax.evaluation.dataset import Target
+from la_jax.data.dataset import Target
 from la_jax.evaluation.outcomes import Prediction
 
 # Written out, because a linspace gives 0.8999… and an IoU may lie exactly on a threshold.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from la_jax.evaluation.dataset import Dataset
+from la_jax.data.dataset import Dataset
 from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.scorers.matching import (
     Cell,

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 from jaxtyping import Float
 
-from la_jax.evaluation.dataset import Sample
+from la_jax.data.dataset import Sample
 from la_jax.evaluation.outcomes import Outcome, Prediction
 from la_jax.evaluation.scorers.matching import THRESHOLDS, claim, containment, overlaps
 

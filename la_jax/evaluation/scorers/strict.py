@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from la_jax.evaluation.dataset import CLASS_TASKS, EXPRESSION_TASKS, Dataset, Target, Task
+from la_jax.data.dataset import CLASS_TASKS, EXPRESSION_TASKS, Dataset, Target, Task
 from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.scorers.matching import (
     Cell,

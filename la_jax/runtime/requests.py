@@ -11,13 +11,14 @@ import jax
 
 from la_jax.config import Template, check_count
 from la_jax.errors import LaJaxError, OptionError
-from la_jax.inputs import check_fits
-from la_jax.pictures import Picture, path_of, read_picture
-from la_jax.prompts import Prompt, query_ids
+from la_jax.processing.chat import query_ids
+from la_jax.processing.images import ImageLike, path_of, read_image
+from la_jax.processing.inputs import check_fits
+from la_jax.prompts import Prompt
 from la_jax.runtime.engine import Cut, Engine
 from la_jax.runtime.scene import Scene
 
-Item = tuple[Picture | Scene, Prompt] | tuple[Picture | Scene, Prompt, int]
+Item = tuple[ImageLike | Scene, Prompt] | tuple[ImageLike | Scene, Prompt, int]
 
 _READERS = 2
 
@@ -44,7 +45,7 @@ class Question(NamedTuple):
         """The scene, the query's tokens, and the time that encoding took for this question."""
         subject, query = self.subject, query_ids(engine.tokenizer, self.prompt)
         source = subject.source if isinstance(subject.source, Scene) else subject.source.result()
-        check_fits(engine.config, len(engine.picture_ids(source.grid, template)) + len(query))
+        check_fits(engine.config, len(engine.prefix_ids(source.grid, template)) + len(query))
         spent = {"vision": 0.0, "prefill": 0.0}
         if subject.scene is None:
             if isinstance(source, Scene):
@@ -55,7 +56,7 @@ class Question(NamedTuple):
         return subject.scene, query, spent
 
 
-class Intake:
+class RequestQueue:
     """The caller's iterable is only ever advanced on the caller's thread."""
 
     def __init__(self, engine: Engine, items: Iterable[Item], ahead: int) -> None:
@@ -96,7 +97,7 @@ class Intake:
         if path is None and not isinstance(picture, Scene):
             try:
                 # Copied now and compared by content: a video reader may reuse its one buffer.
-                picture = read_picture(picture)
+                picture = read_image(picture)
             except LaJaxError as error:
                 failed: Future[Cut] = Future()
                 failed.set_exception(error)
@@ -108,4 +109,4 @@ class Intake:
         return self._latest
 
     def _cut(self, picture: Any, path: str | None) -> Cut:
-        return self._engine.cut(picture if path is None else read_picture(picture), path)
+        return self._engine.cut(picture if path is None else read_image(picture), path)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from PIL import ExifTags, Image
 
-from la_jax.errors import DatasetError, PictureError
-from la_jax.evaluation.dataset import Dataset, Sample
-from la_jax.evaluation.readers.fields import Findings, listed
-from la_jax.pictures import read_picture
+from la_jax.data.dataset import Dataset, Sample
+from la_jax.data.readers.fields import Findings, listed
+from la_jax.errors import DatasetError, ImageError
+from la_jax.processing.images import read_image
 
 log = logging.getLogger("la_jax.evaluation")
 
@@ -67,7 +67,7 @@ def find_files(dataset: Dataset) -> dict[str, Path]:
     return files
 
 
-def check_pictures(dataset: Dataset) -> dict[str, Path]:
+def check_images(dataset: Dataset) -> dict[str, Path]:
     """`find_files`, but warns of missing pictures, and refuses what cannot be right."""
     files = find_files(dataset)
     missing = [name for name in dataset.pictures if name not in files]
@@ -91,11 +91,11 @@ def check_pictures(dataset: Dataset) -> dict[str, Path]:
     return files
 
 
-def load_picture(sample: Sample, path: Path | None) -> Framed:
-    """Read a sample's picture from the file that `find_files` gave. May raise `PictureError`."""
+def load_image(sample: Sample, path: Path | None) -> Framed:
+    """Read a sample's picture from the file that `find_files` gave. May raise `ImageError`."""
     if path is None:
-        raise PictureError(f"{sample.file_name} is not in the pictures' folder: put it there.")
-    image = read_picture(path.absolute())
+        raise ImageError(f"{sample.file_name} is not in the pictures' folder: put it there.")
+    image = read_image(path.absolute())
     notes = []
     if (turn := _turn_to_stored(path)) is not None:
         stored = image.transpose(turn)

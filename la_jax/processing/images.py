@@ -10,9 +10,9 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from la_jax import demo
-from la_jax.errors import PictureError, install_extra
+from la_jax.errors import ImageError, install_extra
 
-Picture = str | os.PathLike[str] | Image.Image | np.ndarray
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 
 MAX_PIXELS = 175_000_000  # just under the size that Pillow takes for a decompression bomb
 
@@ -41,7 +41,7 @@ _DAMAGE = (
 )
 
 
-def read_picture(picture: Picture) -> Image.Image:
+def read_image(picture: ImageLike) -> Image.Image:
     """A path, a Pillow image or an array as a new, upright RGB image. Transparency turns white."""
     if isinstance(picture, str | os.PathLike):
         return _read_file(demo.resolve(picture, demo.SAMPLE))
@@ -50,14 +50,14 @@ def read_picture(picture: Picture) -> Image.Image:
     if hasattr(picture, "__array__"):
         return _decode(_from_array(np.asarray(picture)), "The picture")
     kind = type(picture).__name__
-    raise PictureError(f"A {kind} is not a picture: give a path, a Pillow image or an array.")
+    raise ImageError(f"A {kind} is not a picture: give a path, a Pillow image or an array.")
 
 
 def path_of(picture: object) -> str | None:
     return os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
 
 
-def find_pictures(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """`paths`, with each folder replaced by the pictures in and below it, in order of name."""
     found = []
     for given in paths:
@@ -67,7 +67,7 @@ def find_pictures(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
         elif inside := _pictures_below(path):
             found += inside
         else:
-            raise PictureError(f"{path} holds no pictures: give a folder of JPEGs, PNGs or such.")
+            raise ImageError(f"{path} holds no pictures: give a folder of JPEGs, PNGs or such.")
     return found
 
 
@@ -89,10 +89,10 @@ def _read_file(path: Path) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise _too_large(str(path)) from error
     except UnidentifiedImageError as error:
-        raise PictureError(f"{path} {_diagnose(path)}.") from error
+        raise ImageError(f"{path} {_diagnose(path)}.") from error
     except _DAMAGE as error:
         if cause := getattr(error, "strerror", None):
-            raise PictureError(f"Cannot open {path} ({cause}): name a picture file.") from error
+            raise ImageError(f"Cannot open {path} ({cause}): name a picture file.") from error
         raise _damaged(str(path), error) from error
 
 
@@ -129,7 +129,7 @@ def _decode(image: Image.Image, name: str) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise _too_large(name)
     if not image.width or not image.height:
-        raise PictureError(f"{name} has no pixels: give one of at least 1x1.")
+        raise ImageError(f"{name} has no pixels: give one of at least 1x1.")
     try:
         image.load()
         rgb = _to_rgb(image, name)
@@ -171,7 +171,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
         array = array[..., 0]
     has_channels = array.ndim == 3 and array.shape[2] in (3, 4)
     if not (array.ndim == 2 or has_channels) or not array.size or array.dtype.kind not in "buif":
-        raise PictureError(
+        raise ImageError(
             f"An array of {array.dtype} with shape {array.shape} is not a picture: "
             "give numbers laid out as (height, width) or (height, width, 3 or 4)."
         )
@@ -186,19 +186,19 @@ def _from_array(array: np.ndarray) -> Image.Image:
 def _to_bytes(values: np.ndarray, name: str, white: int) -> np.ndarray:
     scaled = np.rint(values.astype(np.float32) * (255 / white))
     if not (scaled.min() >= 0 and scaled.max() <= 255):  # written so that NaN fails too
-        raise PictureError(
+        raise ImageError(
             f"{name} holds {values.dtype} values from {values.min()} to {values.max()}: "
             f"scale them to lie between 0 and {white}."
         )
     return scaled.astype(np.uint8)
 
 
-def _too_large(name: str) -> PictureError:
-    return PictureError(f"{name} has over {MAX_PIXELS // 10**6} million pixels: shrink or tile it.")
+def _too_large(name: str) -> ImageError:
+    return ImageError(f"{name} has over {MAX_PIXELS // 10**6} million pixels: shrink or tile it.")
 
 
-def _damaged(name: str, error: Exception) -> PictureError:
+def _damaged(name: str, error: Exception) -> ImageError:
     if isinstance(error, MemoryError):
-        return PictureError(f"{name} is damaged or does not fit in memory: save a smaller copy.")
+        return ImageError(f"{name} is damaged or does not fit in memory: save a smaller copy.")
     cause = " ".join(str(error).split())
-    return PictureError(f"{name} is damaged ({cause}): copy or save it again.")
+    return ImageError(f"{name} is damaged ({cause}): copy or save it again.")

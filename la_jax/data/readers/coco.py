@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from la_jax.evaluation.dataset import Dataset, Id, Sample, Target, Task
-from la_jax.evaluation.readers import fields
-from la_jax.evaluation.readers.fields import Findings, Invalid
+from la_jax.data.dataset import Dataset, Id, Sample, Target, Task
+from la_jax.data.readers import fields
+from la_jax.data.readers.fields import Findings, Invalid
 from la_jax.result import label_key
 
 Record = dict[str, Any]

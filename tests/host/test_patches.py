@@ -6,9 +6,9 @@ from PIL import Image
 
 from la_jax.checkpoints import open_checkpoint
 from la_jax.config import VisionConfig
-from la_jax.errors import PictureError
-from la_jax.image import resized_size, to_patches, to_pixels
-from la_jax.pictures import read_picture
+from la_jax.errors import ImageError
+from la_jax.processing.images import read_image
+from la_jax.processing.patches import resized_size, to_patches, to_pixels
 from tests.support import DATA, read_jsonl
 
 REAL = VisionConfig(27, 1152, 4304, 16, 14, 2, (64, 64), max_patches=25_600)
@@ -22,7 +22,7 @@ def noise(width, height):
 def test_sizes_are_the_official_ones(case):
     config = replace(REAL, max_patches=case["max_patches"])
     if case["resized"] is None:
-        with pytest.raises(PictureError, match="at most 7140 pixels"):
+        with pytest.raises(ImageError, match="at most 7140 pixels"):
             resized_size(case["width"], case["height"], config)
     else:
         assert list(resized_size(case["width"], case["height"], config)) == case["resized"]
@@ -63,6 +63,6 @@ def test_a_sliver_keeps_a_row_of_patches():
 
 
 def test_a_picture_too_wide_for_the_real_model_is_refused():
-    image = read_picture(DATA / "pictures/broken/too_wide_for_the_real_model.png")
-    with pytest.raises(PictureError, match="too long"):
+    image = read_image(DATA / "pictures/broken/too_wide_for_the_real_model.png")
+    with pytest.raises(ImageError, match="too long"):
         to_pixels(image, REAL)

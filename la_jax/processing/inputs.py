@@ -6,10 +6,11 @@ import numpy as np
 
 from la_jax.config import Config, Template
 from la_jax.errors import PromptError
-from la_jax.image import to_pixels
-from la_jax.pictures import Picture, read_picture
-from la_jax.prompts import Prompt, picture_ids, query_ids
-from la_jax.tokenizer import Tokenizer
+from la_jax.processing.chat import prefix_ids, query_ids
+from la_jax.processing.images import ImageLike, read_image
+from la_jax.processing.patches import to_pixels
+from la_jax.processing.tokenizer import Tokenizer
+from la_jax.prompts import Prompt
 
 
 class Inputs(NamedTuple):
@@ -20,14 +21,14 @@ class Inputs(NamedTuple):
 def prepare(
     config: Config,
     tokenizer: Tokenizer,
-    picture: Picture,
+    picture: ImageLike,
     prompt: Prompt,
     template: Template = "jinja",
 ) -> Inputs:
-    pixels = to_pixels(read_picture(picture), config.vision)
+    pixels = to_pixels(read_image(picture), config.vision)
     side = config.vision.patch_size * config.vision.merge_size
     image_tokens = pixels.shape[0] * pixels.shape[1] // side**2
-    ids = picture_ids(tokenizer, image_tokens, template) + query_ids(tokenizer, prompt)
+    ids = prefix_ids(tokenizer, image_tokens, template) + query_ids(tokenizer, prompt)
     check_fits(config, len(ids))
     return Inputs(pixels, np.array(ids, np.int32))
 

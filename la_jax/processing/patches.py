@@ -8,7 +8,7 @@ from einops import rearrange
 from PIL import Image
 
 from la_jax.config import VisionConfig
-from la_jax.errors import PictureError
+from la_jax.errors import ImageError
 
 if TYPE_CHECKING:
     import jax
@@ -24,7 +24,7 @@ def resized_size(width: int, height: int, config: VisionConfig) -> tuple[int, in
     across, down = (math.ceil(side / unit) * unit for side in _shrunk_size(width, height, config))
     if max(across, down) // config.patch_size > MAX_SIDE:
         longest = MAX_SIDE // config.merge_size * unit
-        raise PictureError(
+        raise ImageError(
             f"A picture of {width}x{height} is too long for the model: "
             f"shrink or crop it to at most {longest} pixels a side."
         )

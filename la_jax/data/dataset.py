@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from la_jax.config import check_count
-from la_jax.evaluation.masks import Mask
+from la_jax.data.masks import Mask
 
 Box = tuple[float, float, float, float]
 Id = int | str

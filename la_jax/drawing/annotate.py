@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from la_jax import fonts
+from la_jax.drawing import fonts
 
 PALETTE = (
     *("#e6194b", "#12b04b", "#2f6bff", "#ffc400", "#9b30d9", "#00c8e0", "#ff7a1a", "#f54bd4"),

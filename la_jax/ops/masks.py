@@ -8,34 +8,34 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-Visible = Int[Array, "rows 3"]
+SpanMask = Int[Array, "rows 3"]
 
 
-def sees(prefix: ArrayLike, start: ArrayLike = 0, end: ArrayLike = 0) -> Visible:
+def sees(prefix: ArrayLike, start: ArrayLike = 0, end: ArrayLike = 0) -> SpanMask:
     return jnp.stack(jnp.broadcast_arrays(prefix, start, end), axis=-1).astype(jnp.int32)
 
 
-def for_rows(visible: Visible | Int[Array, ""], rows: int) -> Visible:
+def for_rows(visible: SpanMask | Int[Array, ""], rows: int) -> SpanMask:
     """A scalar shows every row that many keys."""
     return jnp.broadcast_to(sees(visible) if visible.ndim == 0 else visible, (rows, 3))
 
 
-def causal(slots: Int[Array, " rows"]) -> Visible:
+def causal(slots: Int[Array, " rows"]) -> SpanMask:
     return sees(slots + 1)
 
 
-def only_for(visible: Visible, is_used: ArrayLike) -> Visible:
+def only_for(visible: SpanMask, is_used: ArrayLike) -> SpanMask:
     """The same mask, with the unused rows turned into padding."""
     return jnp.where(jnp.expand_dims(is_used, -1), visible, 0)
 
 
-def zero_padding(x: Float[Array, "rows width"], visible: Visible) -> Float[Array, "rows width"]:
+def zero_padding(x: Float[Array, "rows width"], visible: SpanMask) -> Float[Array, "rows width"]:
     """`x` with zeros in its rows of padding, which the CPU kernels then skip."""
     prefix, start, end = visible.T[..., None]
     return jnp.where((prefix > 0) | (start < end), x, 0)
 
 
-def as_mask(visible: Visible, slots: int) -> Bool[Array, "rows slots"]:
+def as_mask(visible: SpanMask, slots: int) -> Bool[Array, "rows slots"]:
     prefix, start, end = visible.T[..., None]
     slot = jnp.arange(slots)
     return (slot < prefix) | ((start <= slot) & (slot < end))

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from la_jax import demo, pictures
-from la_jax.errors import PictureError
-from la_jax.pictures import find_pictures, read_picture
+from la_jax import demo
+from la_jax.errors import ImageError
+from la_jax.processing import images
+from la_jax.processing.images import find_images, read_image
 from tests.caps import capped, scrambled
 from tests.support import DATA
 
@@ -22,12 +23,12 @@ COLOURED = sorted(
 
 
 def pixels(picture):
-    return np.asarray(read_picture(picture)).astype(int)
+    return np.asarray(read_image(picture)).astype(int)
 
 
 def refusal(picture):
-    with pytest.raises(PictureError) as caught:
-        read_picture(picture)
+    with pytest.raises(ImageError) as caught:
+        read_image(picture)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -74,13 +75,13 @@ def test_orientation_is_applied_exactly_once(tmp_path, kind, orientation):
     with Image.open(tmp_path / "a") as stored:
         expected = np.asarray(ImageOps.exif_transpose(stored))
     assert np.array_equal(pixels(tmp_path / "a"), expected)
-    assert np.array_equal(pixels(read_picture(tmp_path / "a")), expected)
+    assert np.array_equal(pixels(read_image(tmp_path / "a")), expected)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_damaged_metadata_does_not_lose_the_picture(tmp_path):
     Image.new("RGB", (9, 6)).save(tmp_path / "a.png", exif=b"Exif\0\0not a TIFF header")
-    assert read_picture(tmp_path / "a.png").size == (9, 6)
+    assert read_image(tmp_path / "a.png").size == (9, 6)
 
 
 def test_arrays_of_every_usual_type_and_range():
@@ -93,7 +94,7 @@ def test_arrays_of_every_usual_type_and_range():
 
 def test_the_callers_image_is_not_shared():
     original = Image.new("RGB", (2, 2))
-    read_picture(original).putpixel((0, 0), (9, 9, 9))
+    read_image(original).putpixel((0, 0), (9, 9, 9))
     assert original.getpixel((0, 0)) == (0, 0, 0)
 
 
@@ -143,8 +144,8 @@ def test_a_corrupted_file_is_read_or_refused(tmp_path, path):
         (tmp_path / "a").write_bytes(scrambled(content[:header], rng) + content[header:])
         try:
             with capped():
-                assert read_picture(tmp_path / "a").mode == "RGB"
-        except PictureError as error:
+                assert read_image(tmp_path / "a").mode == "RGB"
+        except ImageError as error:
             assert "\n" not in str(error)
 
 
@@ -160,13 +161,13 @@ def test_a_png_chunk_that_claims_gigabytes(tmp_path):
 def test_heic_is_read_with_the_extra_and_names_it_without(tmp_path, monkeypatch):
     heif = pytest.importorskip("pillow_heif")
     buffer = io.BytesIO()
-    heif.from_pillow(read_picture(PICTURES / "plain.png")).save(buffer, quality=90)
+    heif.from_pillow(read_image(PICTURES / "plain.png")).save(buffer, quality=90)
     (tmp_path / "a.heic").write_bytes(buffer.getvalue())
     assert np.abs(pixels(tmp_path / "a.heic") - pixels(PICTURES / "plain.png")).mean() < 3
 
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
-    monkeypatch.setattr(pictures, "_formats", pictures._formats.__wrapped__)
+    monkeypatch.setattr(images, "_formats", images._formats.__wrapped__)
     assert ".[heic]" in refusal(tmp_path / "a.heic")
 
 
@@ -174,14 +175,14 @@ def test_folders_give_their_pictures_in_order(tmp_path):
     for name in "b.JPG", "a.png", "sub/c.webp", "._a.png", ".cache/d.png", "notes.txt", "e.png/f":
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    found = find_pictures([tmp_path / "notes.txt", tmp_path])
+    found = find_images([tmp_path / "notes.txt", tmp_path])
     assert found == [tmp_path / name for name in ("notes.txt", "a.png", "b.JPG", "sub/c.webp")]
-    with pytest.raises(PictureError, match="holds no pictures"):
-        find_pictures([tmp_path / "e.png"])
+    with pytest.raises(ImageError, match="holds no pictures"):
+        find_images([tmp_path / "e.png"])
 
 
 def test_demo_is_the_sample_unless_such_a_file_exists(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert np.array_equal(pixels("demo"), pixels(demo.SAMPLE))
     Image.new("RGB", (3, 2)).save("demo", "PNG")
-    assert read_picture("demo").size == (3, 2)
+    assert read_image("demo").size == (3, 2)

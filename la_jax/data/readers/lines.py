@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from la_jax.evaluation.dataset import CLASS_TASKS, Dataset, Id, Sample, Target, Task
-from la_jax.evaluation.masks import Mask
-from la_jax.evaluation.readers import fields
-from la_jax.evaluation.readers.fields import Findings, Invalid
-from la_jax.evaluation.readers.json_file import Records
+from la_jax.data.dataset import CLASS_TASKS, Dataset, Id, Sample, Target, Task
+from la_jax.data.masks import Mask
+from la_jax.data.readers import fields
+from la_jax.data.readers.fields import Findings, Invalid
+from la_jax.data.readers.json_file import Records
 from la_jax.result import label_key
 
 Record = dict[str, Any]

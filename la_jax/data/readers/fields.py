@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from la_jax.data.dataset import Box, Id, id_key
 from la_jax.errors import DatasetError
-from la_jax.evaluation.dataset import Box, Id, id_key
 
 MAX_NUMBER = 1e15  # products of two stay finite
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from os import PathLike
 
 from la_jax import demo
+from la_jax.data.dataset import Dataset, Sample
+from la_jax.data.readers.coco import read_coco
+from la_jax.data.readers.fields import Findings
+from la_jax.data.readers.json_file import read_records
+from la_jax.data.readers.lines import is_odvg, is_paper, read_odvg, read_paper
 from la_jax.errors import DatasetError
-from la_jax.evaluation.dataset import Dataset, Sample
-from la_jax.evaluation.readers.coco import read_coco
-from la_jax.evaluation.readers.fields import Findings
-from la_jax.evaluation.readers.json_file import read_records
-from la_jax.evaluation.readers.lines import is_odvg, is_paper, read_odvg, read_paper
 
 log = logging.getLogger("la_jax.evaluation")
 

@@ -14,7 +14,7 @@ from einops import rearrange
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from la_jax.ops.visibility import as_mask
+from la_jax.ops.masks import as_mask
 from la_jax.ops.weights import Packed
 
 _GPU_TILE = 2**25  # elements

@@ -5,13 +5,13 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+from la_jax.data.dataset import EXPRESSION_TASKS, Dataset, Sample
+from la_jax.data.readers import fields
+from la_jax.data.readers.fields import Findings, Invalid
+from la_jax.data.readers.json_file import Records, read_records
+from la_jax.data.readers.lines import paper_file_name, paper_sample
 from la_jax.errors import DatasetError
-from la_jax.evaluation.dataset import EXPRESSION_TASKS, Dataset, Sample
 from la_jax.evaluation.outcomes import Outcome, Prediction
-from la_jax.evaluation.readers import fields
-from la_jax.evaluation.readers.fields import Findings, Invalid
-from la_jax.evaluation.readers.json_file import Records, read_records
-from la_jax.evaluation.readers.lines import paper_file_name, paper_sample
 
 _REMEDY = "Mend those, or give the annotations that the predictions were made for."
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from la_jax import demo
-from la_jax.evaluation.dataset import Dataset, Id, Sample, Target
-from la_jax.evaluation.readers import fields, read_dataset
-from la_jax.evaluation.readers.fields import Findings, Invalid
-from la_jax.evaluation.readers.json_file import Records, read_records
+from la_jax.data.dataset import Dataset, Id, Sample, Target
+from la_jax.data.readers import fields, read_dataset
+from la_jax.data.readers.fields import Findings, Invalid
+from la_jax.data.readers.json_file import Records, read_records
 from la_jax.prompts import COORDINATE_SCALE
 
 _POINT_REACH = 25  # thousandths; a point has no region, so validation takes this near as a hit

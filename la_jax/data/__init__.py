@@ -1,0 +1,1 @@
+"""Datasets: their readers and writers, and finding their images. No JAX and no metrics."""

@@ -1,0 +1,1 @@
+"""The host side of a question: images, patches, the tokenizer, the chat template, the parser."""
