@@ -19,16 +19,16 @@ from pycocotools.cocoeval import COCOeval
 
 from la_jax.evaluate import main as evaluate
 
-PICTURES, BOXES, CLASSES = 5_000, 37_000, 80
+IMAGES, BOXES, CLASSES = 5_000, 37_000, 80
 
 
 def write_set(folder: Path, scale: int) -> None:
-    """Boxes with skewed classes, a few to a picture; and as many noisy predictions of them."""
+    """Boxes with skewed classes, a few to an image; and as many noisy predictions of them."""
     random = np.random.default_rng(0)
-    pictures, count = PICTURES * scale, BOXES * scale
+    images, count = IMAGES * scale, BOXES * scale
     share = 1 / np.arange(1, CLASSES + 1)
-    classes_of = random.choice(CLASSES, (pictures, 3), p=share / share.sum())
-    image = random.integers(pictures, size=count)
+    classes_of = random.choice(CLASSES, (images, 3), p=share / share.sum())
+    image = random.integers(images, size=count)
     category = classes_of[image, random.integers(3, size=count)]
     boxes = np.hstack([random.uniform(0, 300, (count, 2)), random.uniform(8, 180, (count, 2))])
     guesses = np.abs(boxes + random.normal(0, 0.08, (count, 4)) * np.tile(boxes[:, 2:], 2))
@@ -40,7 +40,7 @@ def write_set(folder: Path, scale: int) -> None:
 
     size = {"width": 640, "height": 480}
     truth = {
-        "images": [{"id": n, "file_name": f"{n}.jpg", **size} for n in range(pictures)],
+        "images": [{"id": n, "file_name": f"{n}.jpg", **size} for n in range(images)],
         "categories": [{"id": n, "name": f"class {n}"} for n in range(CLASSES)],
         "annotations": rows(
             id=np.arange(count) + 1, image_id=image, category_id=category, bbox=boxes
@@ -80,7 +80,7 @@ def main() -> None:
             write_set(Path(folder), scale)
             total, inside = measure(Path(folder))
         print(
-            f"{PICTURES * scale:,} pictures, {BOXES * scale:,} boxes: {total:.1f} CPU seconds, "
+            f"{IMAGES * scale:,} images, {BOXES * scale:,} boxes: {total:.1f} CPU seconds, "
             f"{inside:.1f} in pycocotools and {total - inside:.1f} beyond"
         )
 

@@ -1,4 +1,4 @@
-"""The time and memory of a LoRA step of the official recipe, on one picture of 448x448.
+"""The time and memory of a LoRA step of the official recipe, on one image of 448x448.
 
     python -m benchmarks.finetune_step --model standin-q4_k.gguf
 
@@ -27,7 +27,7 @@ ANSWER = (
 
 
 def write_set(folder: Path) -> Path:
-    """What a step costs does not depend on what the picture shows."""
+    """What a step costs does not depend on what the image shows."""
     noise = np.random.default_rng(0).integers(256, size=(448, 448, 3), dtype=np.uint8)
     Image.fromarray(noise).save(folder / "noise.png")
     question = prompts.detect(["cat", "remote"]).text

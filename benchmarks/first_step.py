@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from la_jax.config import Config
 from la_jax.decoding.state import BLOCK
-from la_jax.decoding.steps import block_rows
+from la_jax.decoding.steps import block_inputs
 from la_jax.model.composite import LocateAnything
 from la_jax.model.moonvit import Block
 from la_jax.model.qwen2 import Layer
@@ -45,11 +45,11 @@ def _ends(model: LocateAnything, inputs: Inputs) -> dict[str, Array]:
 
     prompt, length = jnp.asarray(inputs.token_ids), jnp.int32(len(inputs.token_ids))
     slots = jnp.arange(len(prompt))
-    block = block_rows(model.config, prompt[-1], length, length)
-    tokens, positions, visible = map(
+    block = block_inputs(model.config, prompt[-1], length, length)
+    tokens, positions, mask = map(
         jnp.concatenate, zip((prompt, slots, causal(slots)), block, strict=True)
     )
-    hidden, _ = model.language(model.embed(tokens, projected), None, 0, positions, visible)
+    hidden, _ = model.language(model.embed(tokens, projected), None, 0, positions, mask)
     logits = model.language.logits(hidden[-BLOCK - 1 :])
     return {
         "vision_final": features,

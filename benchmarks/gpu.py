@@ -61,7 +61,7 @@ def parity(checkpoint: Checkpoint, device: jax.Device) -> Iterator[tuple[str, st
     tuned = golden.share_kept(Locator.load(demo.MODEL, device=device), golden.GUARDED)
     yield "golden answers kept by `tuned`", f"{tuned:.1%}", tuned >= 0.97
 
-    inputs = la_jax.prepare(checkpoint.config, checkpoint.tokenizer, seeded.picture(), QUERY)
+    inputs = la_jax.prepare(checkpoint.config, checkpoint.tokenizer, seeded.image(), QUERY)
     locators = (seeded.locator(checkpoint, device, precision) for precision in ("tuned", "exact"))
     error = relative_error(
         *(first_step(each.config, each.params, inputs)["lm_final"] for each in locators)
@@ -72,13 +72,13 @@ def parity(checkpoint: Checkpoint, device: jax.Device) -> Iterator[tuple[str, st
 def timings(locator: Locator, device: jax.Device) -> Iterator[tuple[str, str]]:
     budget = seeded.BUDGETS["hybrid"]
     for name, side in ("the standard job", 448), ("5,476 patches", 1036):
-        picture = seeded.picture(side, side)
-        seconds = least_seconds(lambda: locator.ask(picture, QUERY, max_new_tokens=budget), 3)  # noqa: B023
+        image = seeded.image(side, side)
+        seconds = least_seconds(lambda: locator.ask(image, QUERY, max_new_tokens=budget), 3)  # noqa: B023
         yield name, f"{seconds:.3f} s"
 
-    items = [(seeded.picture(seed=seed), QUERY) for seed in range(32)]
+    items = [(seeded.image(seed=seed), QUERY) for seed in range(32)]
     seconds = least_seconds(lambda: list(locator.ask_many(items, max_new_tokens=budget)), 2)
-    yield "pictures a second in batches", f"{len(items) / seconds:.1f}"
+    yield "images a second in batches", f"{len(items) / seconds:.1f}"
 
     rate = max(
         tokens_per_second(locator.ask_many(items[:1], mode="slow", max_new_tokens=100))

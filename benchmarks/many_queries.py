@@ -1,6 +1,6 @@
 """What scenes, batches and `verified` gain, and how near `tuned` batches come to single runs.
 
-python -m benchmarks.many_queries [--model M --picture P]
+python -m benchmarks.many_queries [--model M --image P]
 """
 
 import argparse
@@ -26,7 +26,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--model", type=Path, help="default: seeded q8_0 weights of the real size")
-    parser.add_argument("--picture", type=Path)
+    parser.add_argument("--image", type=Path)
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     logging.getLogger("la_jax").setLevel(logging.ERROR)  # answers are cut short on purpose
@@ -35,16 +35,16 @@ def main() -> None:
         if args.model
         else seeded.locator(seeded.checkpoint(Format.Q8_0), jax.devices()[0])
     )
-    picture = args.picture or seeded.picture()
-    scene = locator.encode(picture)
-    runs = [time_once(locator, picture, scene) for _ in range(1 + args.runs)][1:]
+    image = args.image or seeded.image()
+    scene = locator.encode(image)
+    runs = [time_once(locator, image, scene) for _ in range(1 + args.runs)][1:]
     print_table(
         ["", "Median"], ([name, f"{median(run[name] for run in runs):.2f}"] for name in runs[0])
     )
     print_table(["Demo model", "Runs"], agreement())
 
 
-def time_once(locator: Locator, picture: ImageLike, scene: Scene) -> dict[str, float]:
+def time_once(locator: Locator, image: ImageLike, scene: Scene) -> dict[str, float]:
     def seconds(subject: ImageLike | Scene) -> float:
         budget = seeded.BUDGETS["hybrid"]
         return least_seconds(lambda: locator.ask(subject, QUERY, max_new_tokens=budget), tries=1)
@@ -54,7 +54,7 @@ def time_once(locator: Locator, picture: ImageLike, scene: Scene) -> dict[str, f
         return tokens_per_second(answers)
 
     return {
-        "first query, s": seconds(picture),
+        "first query, s": seconds(image),
         "second query on the scene, s": seconds(scene),
         "`slow`, one query, tokens/s": rate(1, "slow"),
         "`slow`, eight together, tokens/s": rate(8, "slow"),

@@ -1,8 +1,8 @@
-"""How memory and compilations grow with the size of pictures and with their number.
+"""How memory and compilations grow with the size of images and with their number.
 
     python -m benchmarks.memory [--model M]
 
-With a full-size model, it also runs a picture of 10,000 patches, which takes minutes.
+With a full-size model, it also runs an image of 10,000 patches, which takes minutes.
 """
 
 import argparse
@@ -27,8 +27,8 @@ from la_jax.processing.images import find_images
 from la_jax.runtime import buckets, programs
 
 STAGES = {
-    "vision": programs.see,
-    "picture": programs.prefill_image,
+    "vision": programs.encode_image,
+    "image": programs.prefill_image,
     "query": programs.prefill_query,
     "decode": programs.decode,
 }
@@ -36,7 +36,7 @@ STAGES = {
 
 def main() -> None:
     parts = {
-        "many": many_pictures,
+        "many": many_images,
         "sizes": many_sizes,
         "compiled": compiled_memory,
         "card": small_card,
@@ -52,39 +52,41 @@ def main() -> None:
         jax.clear_caches()
         parts[name]()
     if args.model:
-        large_picture(args.model)
+        large_image(args.model)
 
 
-def many_pictures() -> None:
+def many_images() -> None:
     query = prompts.detect(["red square", "green circle", "blue triangle"])
     paths = itertools.cycle(find_images([demo.SCENES]))
-    answers = Locator.load(demo.MODEL).ask_many((path, query) for path in paths)
+    locator = Locator.load(demo.MODEL)
+    answers = locator.ask_many((path, query) for path in paths)
     rows = []
     for done, _ in enumerate(itertools.islice(answers, 2000), 1):
         if done % 400 == 0:
-            rows.append([done, int(1000 * peak_gb()), sum(compilations().values())])
-    print_table(["Pictures through ask_many", "Peak MB", "Compilations"], rows)
+            rows.append([done, int(1000 * peak_gb()), sum(compilations(locator).values())])
+    print_table(["Images through ask_many", "Peak MB", "Compilations"], rows)
 
 
 def many_sizes() -> None:
     locator = Locator.load(demo.MODEL, max_patches=25_600)
     waste = []
     for width, height in np.random.default_rng(0).integers(300, 701, (50, 2)).tolist():
-        scene = locator.encode(seeded.picture(width, height))
+        scene = locator.encode(seeded.image(width, height))
         locator.detect(scene, "red square", max_new_tokens=6)
         patches = scene.grid[0] * scene.grid[1]
-        waste.append(buckets.patch_rows(patches, 4) / patches - 1)
-    counts = compilations()
+        waste.append(buckets.patches(patches, 4) / patches - 1)
+    counts = compilations(locator)
     header = [
-        "Pictures of 300 to 700 pixels",
+        "Images of 300 to 700 pixels",
         *(f"Compilations: {name}" for name in counts),
         "Padding",
     ]
     print_table(header, [[50, *counts.values(), f"{np.mean(waste):.1%}"]])
 
 
-def compilations() -> dict[str, int]:
-    return {name: stage._cache_size() for name, stage in STAGES.items()}  # type: ignore[attr-defined]
+def compilations(locator: Locator) -> dict[str, int]:
+    jitted = locator._engine.definition.jitted
+    return {name: jitted(stage)._cache_size() for name, stage in STAGES.items()}
 
 
 def compiled_memory() -> None:
@@ -95,7 +97,7 @@ def compiled_memory() -> None:
     for backend, patches in itertools.product(backends, (1024, 4096, 10_240, 25_600)):
         config = seeded.real_config().with_backend(backend)
         stages = shapes.stages(config, shapes.param_shapes(config, Format.Q8_0), patches)
-        sizes = [shapes.working_bytes(*stages[name]) // 10**6 for name in ("vision", "picture")]
+        sizes = [shapes.working_bytes(*stages[name]) // 10**6 for name in ("vision", "image")]
         rows.append([backend, patches, *sizes])
     print_table(["Back end", "Patches", "Vision, MB", "Prefill with its cache, MB"], rows)
 
@@ -115,12 +117,12 @@ def small_card() -> None:
     print_table(header, [["GB", f"{weights / 1e9:.2f}", f"{sum(working) / 1e9:.2f}"]])
 
 
-def large_picture(model: Path) -> None:
+def large_image(model: Path) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for side in 448, 1400:
-            seeded.picture(side, side).save(picture := Path(scratch, "picture.png"))
-            flags = ["--model", model, "--input", picture, "--classes", *seeded.CLASSES]
+            seeded.image(side, side).save(image := Path(scratch, "image.png"))
+            flags = ["--model", model, "--input", image, "--classes", *seeded.CLASSES]
             run = measure([sys.executable, "-m", "la_jax.detect", *flags, "--max-new-tokens", 42])
             timings = json.loads(run.stdout)["timings"].values()
             rows.append([(side // 14) ** 2, *(f"{x:.1f}" for x in timings), f"{run.peak_gb:.2f}"])

@@ -50,9 +50,9 @@ def main() -> int:
     return int(not all(check.holds for check in checks))
 
 
-def stages(model: Path, precision: Precision, picture: Path, prompt: str) -> dict[str, np.ndarray]:
+def stages(model: Path, precision: Precision, image: Path, prompt: str) -> dict[str, np.ndarray]:
     config, params, tokenizer = la_jax.load(model, precision=precision)
-    return first_step(config, params, la_jax.prepare(config, tokenizer, picture, prompt))
+    return first_step(config, params, la_jax.prepare(config, tokenizer, image, prompt))
 
 
 def exact_against_golden(folder: Path, photos: Path) -> Iterator[Check]:

@@ -1,6 +1,6 @@
 """Timing locate-anything.cpp, which reports no times of its own.
 
-It opens the picture as soon as the model is loaded, so a named pipe in the picture's place shows
+It opens the image as soon as the model is loaded, so a named pipe in the image's place shows
 when that is. Subtracting the time of its `info` command is unsound: one load can take three times
 as long as the next.
 """
@@ -19,15 +19,15 @@ from benchmarks.process import Measured, measure
 
 class PeerRun(NamedTuple):
     whole: Measured
-    warm_seconds: float  # from opening the picture to writing the result
+    warm_seconds: float  # from opening the image to writing the result
     detections: list[dict[str, Any]]
 
 
-def run_peer(command: Callable[[Path], Sequence[object]], picture: Path) -> PeerRun:
+def run_peer(command: Callable[[Path], Sequence[object]], image: Path) -> PeerRun:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as feeder:
-        pipe, output = Path(scratch, picture.name), Path(scratch, "found.json")
+        pipe, output = Path(scratch, image.name), Path(scratch, "found.json")
         os.mkfifo(pipe)
-        opened = feeder.submit(_feed, pipe, picture.read_bytes())
+        opened = feeder.submit(_feed, pipe, image.read_bytes())
         try:
             whole = measure([*command(pipe), "--output", output])
         finally:

@@ -15,7 +15,7 @@ from PIL import Image
 from la_jax import Locator, demo
 from la_jax.checkpoints import Checkpoint, open_checkpoint
 from la_jax.checkpoints.names import EMBEDDING, Entry, tensor_table
-from la_jax.config import Config, LanguageConfig, Mode, Precision, VisionConfig
+from la_jax.config import Config, Precision
 from la_jax.conversion.stream import encode
 from la_jax.formats import Format, Tensor
 from la_jax.loading import place
@@ -25,17 +25,14 @@ from la_jax.processing.tokenizer import Tokenizer
 CLASSES = ["cat", "remote"]
 
 # Budgets at which noise takes the standard job's number of steps: 7 blocks, or 31 tokens.
-BUDGETS: dict[Mode, int] = {"hybrid": 42, "slow": 31}
+BUDGETS: dict[str, int] = {"hybrid": 42, "slow": 31}
 
 _POOL = 2**20  # weights are drawn in runs of 256 from this many, because encoding is slow
 
 
 def real_config() -> Config:
-    return replace(
-        open_checkpoint(demo.MODEL).config,
-        vision=VisionConfig(27, 1152, 4304, 16, 14, 2, (64, 64), 25_600),
-        language=LanguageConfig(36, 2048, 11008, 16, 2, 128, 152_681, 32_768, 1e6, 1e-6),
-    )
+    """The published sizes, with the demo's token ids."""
+    return replace(Config.locate_anything_3b(), tokens=open_checkpoint(demo.MODEL).config.tokens)
 
 
 def stored_format(entry: Entry, kind: Format) -> Format:
@@ -61,7 +58,7 @@ def locator(source: Checkpoint, device: jax.Device, precision: Precision = "tune
     return Locator(config, place(source, config, device), source.tokenizer, device=device)
 
 
-def picture(width: int = 448, height: int = 448, seed: int = 0) -> Image.Image:
+def image(width: int = 448, height: int = 448, seed: int = 0) -> Image.Image:
     blotches = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), np.uint8)
     return Image.fromarray(blotches).resize((width, height), Image.Resampling.BICUBIC)
 

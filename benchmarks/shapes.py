@@ -13,9 +13,12 @@ from la_jax.config import Config, Options
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import Method, begin
 from la_jax.formats import Format
+from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import empty_cache
+from la_jax.modes import MODES
 from la_jax.ops.weights import Packed, Params
 from la_jax.runtime import buckets, programs
+from la_jax.runtime.definition import Definition
 
 Shape = jax.ShapeDtypeStruct
 TEMPLATE_TOKENS, QUERY_TOKENS = 19, 22  # of the standard job
@@ -40,26 +43,27 @@ def param_shapes(config: Config, kind: Format | None, narrowed: bool = False) ->
 def stages(config: Config, params: Params, patches: int) -> dict[str, tuple[Any, tuple[Any, ...]]]:
     """Each jitted stage of a question about so many patches, with its arguments."""
     vision, number = config.vision, Shape((), jnp.int32)
-    rows = buckets.patch_rows(patches, vision.merge_size**2)
-    image_tokens, query_rows = rows // vision.merge_size**2, buckets.query_rows(QUERY_TOKENS)
-    slots = buckets.cache_slots(TEMPLATE_TOKENS + image_tokens + query_rows)
+    patches = buckets.patches(patches, vision.merge_size**2)
+    image_tokens, query_tokens = patches // vision.merge_size**2, buckets.query_tokens(QUERY_TOKENS)
+    slots = buckets.cache_slots(TEMPLATE_TOKENS + image_tokens + query_tokens)
 
-    pixels = Shape((rows, 3 * vision.patch_size**2), jnp.float32)
+    pixels = Shape((patches, 3 * vision.patch_size**2), jnp.float32)
     vectors = Shape((image_tokens, config.language.width), jnp.float32)
-    prefix, tokens = Shape((TEMPLATE_TOKENS + image_tokens,), jnp.int32), Shape((slots,), jnp.int32)
-    cache = jax.eval_shape(lambda: empty_cache(config.language, slots))
-    state = jax.eval_shape(
-        lambda kv, ids: begin("hybrid", kv, ids, 1, 1, jax.random.key(0)), cache, tokens
+    prefix, query, tokens = (
+        Shape((count,), jnp.int32)
+        for count in (TEMPLATE_TOKENS + image_tokens, query_tokens, slots)
     )
-    method, sampling = Method(config, "hybrid", guard=True), Sampling.of(Options())
+    cache = jax.eval_shape(lambda: empty_cache(config.language, slots))
+    method, sampling = Method(config, MODES["hybrid"], guard=True), Sampling.of(Options())
+    state = jax.eval_shape(
+        lambda kv, ids: begin(method.mode, kv, ids, 1, 1, jax.random.key(0)), cache, tokens
+    )
+    jitted = Definition.of(LocateAnything(config)).jitted
     return {
-        "vision": (programs.see, (config, params, pixels, Shape((2,), jnp.int32))),
-        "picture": (programs.prefill_image, (config, params, prefix, vectors, number)),
-        "query": (
-            programs.prefill_query,
-            (config, query_rows, params, cache, tokens, number, number),
-        ),
-        "decode": (programs.decode, (method, None, params, sampling, state, number)),
+        "vision": (jitted(programs.encode_image), (params, pixels, Shape((2,), jnp.int32))),
+        "image": (jitted(programs.prefill_image), (params, prefix, vectors, number)),
+        "query": (jitted(programs.prefill_query), (params, query, cache, number, number)),
+        "decode": (jitted(programs.decode), (params, method, None, sampling, state, number)),
     }
 
 

@@ -1,7 +1,7 @@
 """Time the standard job, in turns with locate-anything.cpp if its program is given.
 
     python -m benchmarks.speed
-    python -m benchmarks.speed --model q8_0.gguf q4_k.gguf --picture cats.png --peer PROGRAM
+    python -m benchmarks.speed --model q8_0.gguf q4_k.gguf --image cats.png --peer PROGRAM
 
 With no model, seeded weights of the real size are written to a temporary folder (6.3 GB).
 """
@@ -24,7 +24,6 @@ from benchmarks import limits, seeded, speed_report
 from benchmarks.peer import run_peer
 from benchmarks.process import measure
 from la_jax import Locator, Result, prompts
-from la_jax.config import Mode
 from la_jax.conversion import convert
 from la_jax.formats import Format
 from la_jax.processing import chat
@@ -38,14 +37,14 @@ QUERY = prompts.detect(seeded.CLASSES)
 @dataclass(frozen=True)
 class Job:
     model: Path
-    picture: Path
+    image: Path
     threads: int
-    budgets: dict[Mode, int]
+    budgets: dict[str, int]
     peer: Path | None
 
-    def command(self, program: list[object], mode: Mode, picture: Path) -> list[object]:
+    def command(self, program: list[object], mode: str, image: Path) -> list[object]:
         """The two programs take the same flags."""
-        inputs = ["--model", self.model, "--input", picture, "--prompt", QUERY]
+        inputs = ["--model", self.model, "--input", image, "--prompt", QUERY]
         return [*program, *inputs, "--mode", mode, "--threads", self.threads]
 
 
@@ -57,7 +56,7 @@ def main() -> None:
     parser.add_argument(
         "--type", default="q8_0", choices=["q8_0", "q6_k", "q5_k", "q4_k"], help="of seeded weights"
     )
-    parser.add_argument("--picture", type=Path, help="default: a synthetic one of 448x448")
+    parser.add_argument("--image", type=Path, help="default: a synthetic one of 448x448")
     parser.add_argument("--peer", type=Path, help="locate-anything.cpp's program")
     parser.add_argument("--alone", nargs="+", type=Path, default=[], help="models without the peer")
     parser.add_argument("--runs", type=int, default=3)
@@ -69,17 +68,17 @@ def main() -> None:
     limit_threads(args.threads)
 
     with tempfile.TemporaryDirectory() as scratch:
-        budgets: dict[Mode, int] = {"hybrid": 64, "slow": 64}
+        budgets: dict[str, int] = {"hybrid": 64, "slow": 64}
         if not args.model:
             args.model, budgets = [Path(scratch, f"seeded-{args.type}.gguf")], seeded.BUDGETS
             convert(seeded.checkpoint(Format[args.type.upper()]), args.model[0], args.type)
-        if not args.picture:
-            seeded.picture().save(picture := Path(scratch, "synthetic.png"))
-            args.picture = picture
+        if not args.image:
+            seeded.image().save(image := Path(scratch, "synthetic.png"))
+            args.image = image
         figures = {}
         for model in *args.model, *args.alone:
             peer = args.peer if model in args.model else None
-            job = Job(model, args.picture, args.threads, budgets, peer)
+            job = Job(model, args.image, args.threads, budgets, peer)
             figures[model.stem] = time_job(job, args.runs)
     speed_report.print_report(figures)
     if args.plot:
@@ -101,8 +100,8 @@ def time_job(job: Job, runs: int) -> dict[str, float]:
     return {name: median(values) for name, values in samples.items()}
 
 
-def ask(job: Job, locator: Locator, mode: Mode) -> Result:
-    return locator.ask(job.picture, QUERY, mode=mode, max_new_tokens=job.budgets[mode])
+def ask(job: Job, locator: Locator, mode: str) -> Result:
+    return locator.ask(job.image, QUERY, mode=mode, max_new_tokens=job.budgets[mode])
 
 
 def time_warm(job: Job, locator: Locator) -> dict[str, float]:
@@ -135,7 +134,7 @@ def time_warm(job: Job, locator: Locator) -> dict[str, float]:
 
 
 def time_processes(job: Job) -> dict[str, float]:
-    command = job.command([sys.executable, "-m", "la_jax.detect"], "hybrid", job.picture)
+    command = job.command([sys.executable, "-m", "la_jax.detect"], "hybrid", job.image)
     command += ["--device", "cpu", "--max-new-tokens", job.budgets["hybrid"]]
     with tempfile.TemporaryDirectory() as cache:
         # JAX's own setting, so that only compiled programs are forgotten and not a kernel build.
@@ -147,11 +146,11 @@ def time_processes(job: Job) -> dict[str, float]:
     return {"cold": cold.seconds, "process": warm.seconds, "peak": max(cold.peak_gb, warm.peak_gb)}
 
 
-def time_peer(job: Job, locator: Locator, answers: dict[Mode, Result]) -> dict[str, float]:
+def time_peer(job: Job, locator: Locator, answers: dict[str, Result]) -> dict[str, float]:
     """`hybrid` goes second, when the peer loads fastest: it gets the memory that `slow` freed."""
     figures = {}
     for mode in "slow", "hybrid":
-        run = run_peer(partial(job.command, [job.peer, "detect"], mode), job.picture)
+        run = run_peer(partial(job.command, [job.peer, "detect"], mode), job.image)
         check_same_boxes(locator, answers[mode], run.detections)
         figures[f"peer {mode}"] = run.warm_seconds
     seconds, peak, _ = run.whole
@@ -160,7 +159,7 @@ def time_peer(job: Job, locator: Locator, answers: dict[Mode, Result]) -> dict[s
 
 
 def check_same_boxes(locator: Locator, ours: Result, found: list[dict[str, Any]]) -> None:
-    # The peer reports pixels of the resized picture.
+    # The peer reports pixels of the resized image.
     scale = np.tile(np.divide(ours.size, resized_size(*ours.size, locator.config.vision)), 2)
     boxes = np.reshape([each["box"] for each in found], (-1, 4)) * scale
     if [each["label"] for each in found] != ours.labels or not np.allclose(

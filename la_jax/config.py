@@ -9,11 +9,11 @@ from numbers import Integral, Real
 from typing import ClassVar, Literal, get_args
 
 from la_jax.errors import OptionError
+from la_jax.modes import MODES
 
 DEFAULT_MODEL = "mudler/locate-anything.cpp-gguf:q8_0"
 
 Precision = Literal["tuned", "exact"]
-Mode = Literal["hybrid", "slow", "fast", "verified"]
 Template = Literal["jinja", "worker"]
 
 # Who does the matmuls and the attention: plain JAX in float32, our C++ kernels, plain JAX in
@@ -23,7 +23,7 @@ Backend = Literal["reference", "native", "bfloat16", "cudnn"]
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """MoonViT, and how pictures are cut up for it."""
+    """MoonViT, and how images are cut into patches for it."""
 
     layers: int
     width: int
@@ -31,7 +31,7 @@ class VisionConfig:
     heads: int
     patch_size: int
     merge_size: int
-    table_size: tuple[int, int]  # rows and columns of the learned position table
+    table_size: tuple[int, int]  # height and width of the learned position table
     max_patches: int
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
@@ -42,6 +42,13 @@ class VisionConfig:
     @property
     def head_size(self) -> int:
         return self.width // self.heads
+
+    def token_grid(self, grid: tuple[int, int]) -> tuple[int, int]:
+        """The height and width in image tokens of a grid of patches."""
+        return grid[0] // self.merge_size, grid[1] // self.merge_size
+
+    def image_tokens(self, grid: tuple[int, int]) -> int:
+        return math.prod(self.token_grid(grid))
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,47 @@ class Config:
     tokens: TokenIds
     block_size: ClassVar[int] = 6  # the block rules are written for <box>, four numbers, </box>
 
+    @classmethod
+    def locate_anything_3b(cls) -> "Config":
+        """The published model. A checkpoint brings its own configuration."""
+        return cls(
+            VisionConfig(
+                layers=27,
+                width=1152,
+                mlp_width=4304,
+                heads=16,
+                patch_size=14,
+                merge_size=2,
+                table_size=(64, 64),
+                max_patches=25_600,
+            ),
+            LanguageConfig(
+                layers=36,
+                width=2048,
+                mlp_width=11008,
+                heads=16,
+                kv_heads=2,
+                head_size=128,
+                vocab_size=152_681,
+                max_positions=32_768,
+                rope_base=1e6,
+                norm_eps=1e-6,
+            ),
+            TokenIds(
+                image=151_665,
+                end=151_645,
+                box_start=151_668,
+                box_end=151_669,
+                ref_start=151_672,
+                ref_end=151_673,
+                coord_start=151_677,
+                coord_end=152_677,
+                none=4064,
+                null=152_678,
+                text_mask=151_676,
+            ),
+        )
+
     def with_backend(self, language: Backend, vision: Backend | None = None) -> "Config":
         return replace(
             self,
@@ -100,7 +148,7 @@ class Config:
 class Options:
     """How one question is put and decoded. A temperature of 0 is greedy; a top-k of 0 is off."""
 
-    mode: Mode = "hybrid"
+    mode: str = "hybrid"  # a name in MODES
     guard: bool = True
     template: Template = "jinja"
     max_new_tokens: int = 2048
@@ -111,7 +159,7 @@ class Options:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_choice("mode", self.mode, get_args(Mode))
+        check_choice("mode", self.mode, tuple(MODES))
         check_choice("template", self.template, get_args(Template))
         check_count("max_new_tokens", self.max_new_tokens)
         check_count("top_k", self.top_k, least=0)

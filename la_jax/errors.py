@@ -24,6 +24,10 @@ class OptionError(LaJaxError, ValueError):
     """A setting outside its range."""
 
 
+class EditError(LaJaxError):
+    """A change to the model that could not take effect in the way it was made."""
+
+
 class DatasetError(LaJaxError):
     """Annotations or predictions that cannot be used."""
 

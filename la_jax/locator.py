@@ -1,26 +1,31 @@
-"""The object that users hold: a loaded model that answers questions about pictures."""
+"""The object that users hold: a loaded model that answers questions about images."""
 
+import copy
+import inspect
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 
 from la_jax import prompts
 from la_jax.config import DEFAULT_MODEL, Config, Options, Precision, Template
-from la_jax.errors import LaJaxError
+from la_jax.errors import EditError, LaJaxError
 from la_jax.loading import Source, open_model, place
-from la_jax.ops.devices import describe, find_devices
+from la_jax.model.composite import LocateAnything
+from la_jax.ops.devices import Devices, describe, find_devices
 from la_jax.ops.weights import Params
 from la_jax.processing.images import ImageLike, path_of, read_image
 from la_jax.processing.tokenizer import Tokenizer
 from la_jax.prompts import Prompt
 from la_jax.result import Result, merge_results
-from la_jax.runtime.answering import answer_all, batch_rows
+from la_jax.runtime.answering import answer_all, batch_size_for
+from la_jax.runtime.definition import Definition, Interceptor, refuse_outer_interceptors
 from la_jax.runtime.engine import Engine
 from la_jax.runtime.requests import Item
 from la_jax.runtime.scene import Scene
 from la_jax.runtime.settings import keep_compiled_programs
+from la_jax.runtime.snapshot import Snapshot, frozen_copy
 
 if TYPE_CHECKING:
     from la_jax.explain import Explanation
@@ -30,8 +35,10 @@ class Locator:
     """Safe to share between threads. `**options` everywhere are the fields of `Options`.
 
     `Locator.load` opens a checkpoint; the constructor takes what `la_jax.load` gives, changed as
-    you like.
+    you like. Each call uses the parameters and the model's code as they are at that moment.
     """
+
+    _engine: Engine
 
     def __init__(
         self,
@@ -40,11 +47,17 @@ class Locator:
         tokenizer: Tokenizer,
         *,
         device: str | jax.Device | None = None,  # by default, where the parameters are
+        model_class: type[LocateAnything] = LocateAnything,
     ) -> None:
+        if inspect.unwrap(model_class.__call__) is not inspect.unwrap(LocateAnything.__call__):
+            raise EditError(
+                f"A Locator never calls {model_class.__name__}.__call__: "
+                "override setup, encode_image, embed or prefill."
+            )
         home = getattr(jax.tree.leaves(params)[0], "device", None)
-        device = device or (home if isinstance(home, jax.Device) else "auto")
-        self._engine = Engine(config, params, tokenizer, find_devices(device))
-        self.files: tuple[Path, ...] = ()  # of the checkpoint, if it came from one
+        devices = find_devices(device or (home if isinstance(home, jax.Device) else "auto"))
+        self._build(Definition.of(model_class(config)), params, tokenizer, devices)
+        self.files = ()
 
     @classmethod
     def load(
@@ -74,7 +87,17 @@ class Locator:
 
     @property
     def params(self) -> Params:
-        return self._engine.params
+        """Assigning to any of its entries changes this Locator."""
+        return self._params
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The checkpoint's files, if there is one and `params` are still as it has them."""
+        return self._files if self._loaded.holds_for(self._params) else ()
+
+    @files.setter
+    def files(self, files: tuple[Path, ...]) -> None:
+        self._files, self._loaded = files, Snapshot(self._params)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -85,13 +108,31 @@ class Locator:
         """What does the arithmetic, and where, in words."""
         return describe(self.config, self._engine.devices)
 
+    def with_params(self, params: Params) -> Self:
+        """The same model with other parameters. This Locator stays as it is."""
+        return self._derived(self._engine.definition, params)
+
+    def with_interceptor(self, interceptor: Interceptor) -> Self:
+        """The same weights under a function that `flax.linen.intercept_methods` would take.
+
+        It runs while a program is traced. This Locator stays as it is.
+        """
+        if not callable(interceptor):
+            raise EditError(
+                f"{interceptor!r} is no interceptor: give a function of four arguments."
+            )
+        own = self._engine.definition
+        return self._derived(
+            Definition.of(own.model, [interceptor, *own.interceptors]), self._params
+        )
+
     def encode(self, image: ImageLike | Scene, template: Template = "jinja") -> Scene:
-        """Do all the work that depends on the picture alone, once for any number of questions."""
-        engine = self._engine
+        """Do all the work that depends on the image alone, once for any number of questions."""
+        engine = self._current_engine()
         if isinstance(image, Scene):
             return engine.adopt(image, template)
-        cut = engine.cut(read_image(image), path_of(image))
-        return engine.encode(cut, template, engine.devices[0])
+        patches = engine.patches_of(read_image(image), path_of(image))
+        return engine.encode(patches, template, engine.devices[0])
 
     def ask(self, image: ImageLike | Scene, prompt: Prompt, **options: Any) -> Result:
         """Put a sentence to the model as it is. The methods below word it for you."""
@@ -100,13 +141,13 @@ class Locator:
     def ask_many(
         self, pairs: Iterable[Item], batch_size: int | None = None, **options: Any
     ) -> Iterator[Result | LaJaxError]:
-        """Answer each (picture, prompt), lazily and in order. A bad one yields its error.
+        """Answer each (image, prompt), lazily and in order. A bad one yields its error.
 
-        Neighbours with the same picture share its encoding. Sampling depends on the seed and on an
+        Neighbours with the same image share its encoding. Sampling depends on the seed and on an
         item's index: its place here, or a third element if it has one.
         """
-        rows = batch_rows(self._engine, batch_size)
-        answers = answer_all(self._engine, pairs, Options(**options), rows)
+        engine = self._current_engine()
+        answers = answer_all(engine, pairs, Options(**options), batch_size_for(engine, batch_size))
         return (each if isinstance(each, LaJaxError) else each.result for each in answers)
 
     def detect(
@@ -148,12 +189,12 @@ class Locator:
 
     def explain(self, image: ImageLike | Scene, prompt: Prompt, **options: Any) -> "Explanation":
         """`ask`, along with where the model looked for each token."""
-        from la_jax.explain import Explanation  # a layer above this one, and only needed here
+        from la_jax.explain import Explanation  # only here, for a quicker start
 
         settings = Options(**options)
-        prompts.check_prompt(prompt)  # before the picture, which may take minutes
+        prompts.check_prompt(prompt)  # before the image, which may take minutes
         scene = self.encode(image, settings.template)
-        explanation = Explanation(self._engine, scene, prompt, settings)
+        explanation = Explanation(self._current_engine(), scene, prompt, settings)
         if not isinstance(image, Scene):  # as in `ask`, encoding counts where it was done
             for stage, seconds in scene.timings.items():
                 explanation.result.timings[stage] += seconds
@@ -162,6 +203,22 @@ class Locator:
     def __repr__(self) -> str:
         source = f" {self.files[0]}" if self.files else ""
         return f"<Locator{source}: {self.backend}>"
+
+    def _current_engine(self) -> Engine:
+        refuse_outer_interceptors()
+        self._engine = engine = self._engine.up_to_date(self._params)
+        return engine
+
+    def _build(
+        self, definition: Definition, params: Params, tokenizer: Tokenizer, devices: Devices
+    ) -> None:
+        self._params = frozen_copy(params, devices[0])
+        self._engine = Engine(definition, self._params, tokenizer, devices, owner=object())
+
+    def _derived(self, definition: Definition, params: Params) -> Self:
+        other = copy.copy(self)
+        other._build(definition, params, self.tokenizer, self._engine.devices)
+        return other
 
 
 def _or_raise(answer: Result | LaJaxError) -> Result:

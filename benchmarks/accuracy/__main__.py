@@ -34,7 +34,7 @@ def parse() -> argparse.Namespace:
 
 
 def measure(args: argparse.Namespace) -> int:
-    pictures = [read_image(path) for path in find_images(args.photos)] if args.photos else []
+    images = [read_image(path) for path in find_images(args.photos)] if args.photos else []
     if not (find_spec("torch") and find_spec("transformers")):
         raise LaJaxError('This needs the accuracy extra: pip install ".[accuracy]".')
     import jax
@@ -55,8 +55,8 @@ def measure(args: argparse.Namespace) -> int:
     try:
         if args.formats:
             language.measure(report, [Format[name.upper()] for name in args.formats])
-        if pictures:
-            vision.measure(report, pictures)
+        if images:
+            vision.measure(report, images)
     except OSError as error:  # how transformers reports a failed download
         raise CheckpointError(" ".join(str(error).split())) from error
     print("\n".join(f"- FAILED: {failure}" for failure in report.failures) or "All bounds hold.")

@@ -35,8 +35,8 @@ _matmul = jax.jit(api.matmul, static_argnums=2)
 _attention = jax.jit(api.attention, static_argnums=4)
 
 
-def pixels_of(picture: Image.Image) -> Pixels:
-    resized = np.asarray(picture.resize((SIDE, SIDE), Image.Resampling.BICUBIC))
+def pixels_of(image: Image.Image) -> Pixels:
+    resized = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BICUBIC))
     return ((resized / 255 - _MEAN) / _STD).astype(np.float32).transpose(2, 0, 1)
 
 

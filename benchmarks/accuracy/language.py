@@ -20,7 +20,7 @@ from la_jax.formats import Format
 from la_jax.ops.weights import Params, unpack
 
 TOKENS = 504
-STEPS = {"all rows at once": TOKENS, "12 rows a step": 12, "1 row a step": 1}
+STEPS = {"all tokens at once": TOKENS, "12 tokens per step": 12, "1 token per step": 1}
 
 
 class Distance(NamedTuple):
@@ -72,10 +72,10 @@ def _compare(report: Report, model: Model, format: Format, original: Floats) -> 
 
 
 def _logits(
-    model: Model, params: Params, backend: Backend = "reference", rows: int = TOKENS
+    model: Model, params: Params, backend: Backend = "reference", count: int = TOKENS
 ) -> Floats:
     return np.array(
-        logits_in_steps(replace(model.config, backend=backend), params, model.embedded, rows)
+        logits_in_steps(replace(model.config, backend=backend), params, model.embedded, count)
     )
 
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from la_jax.config import Backend
 from la_jax.conversion.stream import encode
 from la_jax.formats import Format, Tensor
-from la_jax.model import layers
+from la_jax.ops import api
 from la_jax.ops.api import matmul
 from la_jax.ops.weights import Packed
 
@@ -81,5 +81,5 @@ def rounding_inputs(params: Any, rounding: Rounding) -> Iterator[Any]:
             x, weight = weight.rounding(x), weight.weight
         return matmul(x, weight, backend)
 
-    with mock.patch.object(layers, "matmul", rounded_matmul):
+    with mock.patch.object(api, "matmul", rounded_matmul):
         yield jax.tree.map(lambda w: _Rounded(w, rounding) if w.ndim == 2 else w, params)

@@ -23,14 +23,14 @@ _COLUMNS = ("`tuned`", "our bfloat16", "PyTorch's bfloat16")
 Errors = dict[str, list[list[float]]]
 
 
-def measure(report: Report, pictures: Sequence[Image.Image]) -> None:
+def measure(report: Report, images: Sequence[Image.Image]) -> None:
     model = Dinov2()
     stages: Errors = defaultdict(list)
     operations: Errors = defaultdict(list)
-    worst = np.max([_compare(model, dinov2.pixels_of(p), stages, operations) for p in pictures])
+    worst = np.max([_compare(model, dinov2.pixels_of(p), stages, operations) for p in images])
     report.at_most("The error of `exact` in the vision model", worst, EXACT_BOUND)
     report.paragraph(
-        f"{dinov2.NAME} at {dinov2.SIDE}×{dinov2.SIDE}. Photographs: {len(pictures)}. "
+        f"{dinov2.NAME} at {dinov2.SIDE}×{dinov2.SIDE}. Photographs: {len(images)}. "
         f"Every layer of `exact` is within {worst:.1e} of transformers'."
     )
     _tabulate(report, "After", stages)
@@ -38,7 +38,7 @@ def measure(report: Report, pictures: Sequence[Image.Image]) -> None:
 
 
 def _compare(model: Dinov2, pixels: Pixels, stages: Errors, operations: Errors) -> float:
-    """Add this picture's errors, and give the largest of `exact` itself."""
+    """Add this image's errors, and give the largest of `exact` itself."""
 
     def run_exactly(name: str, operation: Operation) -> Array:
         exact = operation("reference")

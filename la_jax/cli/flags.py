@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 from la_jax import __version__
-from la_jax.config import DEFAULT_MODEL, Mode, Options, Precision, Template
+from la_jax.config import DEFAULT_MODEL, Options, Precision, Template
+from la_jax.modes import MODES
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
@@ -67,7 +68,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--max-patches",
         type=count(),
         metavar="N",
-        help="shrink pictures to about N patches of 14x14 pixels (default: the model's limit)",
+        help="shrink images to about N patches of 14x14 pixels (default: the model's limit)",
     )
 
 
@@ -79,12 +80,8 @@ def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
         default = getattr(Options, flag.removeprefix("--").replace("-", "_"))
         group.add_argument(flag, help=f"{meaning} (default: {default})", **details)
 
-    add(
-        "--mode",
-        "slow takes a token a step and fast a box; hybrid falls back to tokens when in doubt; "
-        "verified gives slow's answer in fewer steps",
-        choices=get_args(Mode),
-    )
+    modes = "; ".join(f"{name} {mode.summary}" for name, mode in MODES.items())
+    add("--mode", modes.replace("%", "%%"), choices=list(MODES))
     group.add_argument(
         "--no-guard",
         dest="guard",

@@ -10,8 +10,9 @@ from la_jax.config import Config, Options
 from la_jax.decoding.loop import advance
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import BLOCK, STEP_SLOTS, Method, begin
-from la_jax.model.composite import LocateAnything
+from la_jax.model.composite import LocateAnything, check_image_tokens
 from la_jax.model.qwen2 import empty_cache
+from la_jax.modes import MODES
 from la_jax.ops.weights import Params
 from la_jax.processing.patches import to_patches
 
@@ -29,23 +30,37 @@ class Generation(NamedTuple):
 def generate(
     config: Config,
     params: Params,
-    pixels: Float[Array, "height breadth 3"],
+    pixels: Float[Array, "y x 3"],
     token_ids: Int[Array, " prompt"],
     options: Options = Options(),  # noqa: B008 (frozen)
     key: Key[Array, ""] | None = None,
+    *,
+    model_class: type[LocateAnything] = LocateAnything,
 ) -> Generation:
-    """Answer one prompt. Under `jax.jit`, `config` and `options` are static."""
-    length, budget = len(token_ids), options.max_new_tokens
-    slots = length + budget + STEP_SLOTS
-    model = LocateAnything(config).bind({"params": params})
-    prompt = model.embed(token_ids[:-1], model.see(*to_patches(pixels, config.vision)))
-    _, cache = model.language(prompt, empty_cache(config.language, slots))
+    """Answer one prompt. Under `jax.jit`, `config`, `options` and `model_class` are static."""
+    return generate_with(model_class(config), params, pixels, token_ids, options, key)
+
+
+def generate_with(
+    model: LocateAnything,
+    params: Params,
+    pixels: Float[Array, "y x 3"],
+    token_ids: Int[Array, " prompt"],
+    options: Options,
+    key: Key[Array, ""] | None = None,
+) -> Generation:
+    config, length, budget = model.config, len(token_ids), options.max_new_tokens
+    patches, grid = to_patches(pixels, config.vision)
+    fits = check_image_tokens(config, token_ids, config.vision.image_tokens(grid))
+    slots, bound = length + budget + STEP_SLOTS, model.bind({"params": params})
+    image_tokens = jnp.where(fits, bound.encode_image(patches, grid), jnp.nan)
+    _, cache = bound.prefill(token_ids[:-1], image_tokens, empty_cache(config.language, slots))
 
     tokens = jnp.zeros(slots, jnp.int32).at[:length].set(token_ids)
     key = item_key(options.seed, 0) if key is None else key
-    state = begin(options.mode, cache, tokens, length, budget, key)
-    method = Method(config, options.mode, options.guard)
-    state = advance(method, params, Sampling.of(options), state, budget)
+    method = Method(config, MODES[options.mode], options.guard)
+    state = begin(method.mode, cache, tokens, length, budget, key)
+    state = advance(model, params, method, Sampling.of(options), state, budget)
 
     answer = slice(length, length + budget + BLOCK - 1)  # a block may pass the budget
     used = jnp.arange(slots) < state.length

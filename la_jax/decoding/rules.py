@@ -1,4 +1,4 @@
-"""Parallel Box Decoding's rules: from six rows of probabilities to the tokens to commit."""
+"""Parallel Box Decoding's rules: from a block's six distributions to the tokens to commit."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from la_jax.config import TokenIds
+from la_jax.modes import Fallback
 
 Block = Int[Array, " 6"]
 
@@ -27,7 +28,12 @@ def is_coordinate(tokens: Array, ids: TokenIds) -> Array:
 
 
 def candidates(
-    p: Float[Array, "6 vocabulary"], picks: Block, ids: TokenIds, *, hybrid: bool, guard: bool
+    p: Float[Array, "6 vocabulary"],
+    picks: Block,
+    ids: TokenIds,
+    *,
+    fallback: Fallback | None,
+    guard: bool,
 ) -> Block:
     """Read the block as an empty box, a box, a label, or else as its six picks."""
     top_p, top = likeliest(p, 5)
@@ -40,10 +46,11 @@ def candidates(
 
     options, allowed = top[1:5, :4], coordinate[1:5, :4]
     corners = _first(options, allowed)
-    if hybrid:
+    if fallback:
         highest = options.max(axis=1, where=allowed, initial=ids.coord_start)
         lowest = options.min(axis=1, where=allowed, initial=ids.coord_end)
-        doubtful = (_first(top_p[1:5, :4], allowed) < 0.9) & (highest - lowest > 60)
+        unsure = _first(top_p[1:5, :4], allowed) < fallback.probability
+        doubtful = unsure & (highest - lowest > fallback.spread)
         corners = jnp.where(doubtful, ids.null, corners)
     box = jnp.hstack([ids.box_start, corners, ids.box_end])
     closes = p[5, ids.box_end] + p[5, ids.null] + p[5, ids.end] >= 0.2
@@ -57,7 +64,7 @@ def candidates(
     return jnp.select([is_empty, is_box, is_label], [empty, box, label], picks)
 
 
-def commit_block(c: Block, ids: TokenIds, *, hybrid: bool) -> Commit:
+def commit_block(c: Block, ids: TokenIds, *, falls_back: bool) -> Commit:
     """How many of the candidates to keep, and what comes next."""
     ends = (c[0] == ids.null) | (c[0] == ids.end)
     opens = c[0] == ids.box_start
@@ -71,22 +78,22 @@ def commit_block(c: Block, ids: TokenIds, *, hybrid: bool) -> Commit:
 
     count = jnp.select(
         [ends, empty, whole, broken],
-        [1, 3, coordinates + 2, coordinates + 1 if hybrid else 6],
+        [1, 3, coordinates + 2, coordinates + 1 if falls_back else 6],
         words,
     )
     tokens = jnp.select([ends, empty], [c.at[0].set(ids.end), c.at[2].set(ids.box_end)], c)
-    return Commit(tokens, count, ends, in_blocks=~(broken & hybrid))
+    return Commit(tokens, count, ends, in_blocks=~(broken & falls_back))
 
 
-def commit_token(token: Int[Array, ""], ids: TokenIds, *, hybrid: bool) -> Commit:
-    """A token step. In `hybrid` it only finishes a box; anything else there ends the answer."""
+def commit_token(token: Int[Array, ""], ids: TokenIds, *, falls_back: bool) -> Commit:
+    """A token step. After a fallback it only finishes a box; anything else ends the answer."""
     closes = token == ids.box_end
     in_box = closes | is_coordinate(token, ids) | (token == ids.none)
-    ends = ~in_box if hybrid else token == ids.end
-    return Commit(jnp.full(6, token), jnp.int32(1), ends, in_blocks=closes & hybrid)
+    ends = ~in_box if falls_back else token == ids.end
+    return Commit(jnp.full(6, token), jnp.int32(1), ends, in_blocks=closes & falls_back)
 
 
-def likeliest(p: Float[Array, "rows vocabulary"], k: int) -> tuple[Array, Array]:
+def likeliest(p: Float[Array, "tokens vocabulary"], k: int) -> tuple[Array, Array]:
     """`lax.top_k`, which XLA may turn into a sort, so only over the k runs with the best tokens."""
     runs = max(-(-p.shape[1] // _RUN), k)
     padded = jnp.pad(p, [(0, 0), (0, runs * _RUN - p.shape[1])], constant_values=-1)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, Key
 
 from la_jax.config import Options
 
-Logits = Float[Array, "rows vocabulary"]
+Logits = Float[Array, "tokens vocabulary"]
 
 
 class Sampling(NamedTuple):
@@ -31,9 +31,9 @@ class Sampling(NamedTuple):
 
 
 def filtered(
-    logits: Logits, history: Int[Array, " slots"], known: Int[Array, " rows"], sampling: Sampling
+    logits: Logits, history: Int[Array, " slots"], known: Int[Array, " tokens"], sampling: Sampling
 ) -> Logits:
-    """Logits after every filter. Row r is penalised for the first `known[r]` tokens of history."""
+    """Logits after every filter. Token t is penalised for the first `known[t]` of `history`."""
     temperature, top_p, top_k, penalty = map(jnp.asarray, sampling)
 
     def penalise(logits: Logits) -> Logits:
@@ -52,12 +52,12 @@ def filtered(
 
 
 def pick(
-    logits: Logits, key: Key[Array, ""], draws: Int[Array, " rows"], sampling: Sampling
-) -> Int[Array, " rows"]:
-    """Each row's best or sampled token. Equal `draws` get equal randomness."""
+    logits: Logits, key: Key[Array, ""], draws: Int[Array, " tokens"], sampling: Sampling
+) -> Int[Array, " tokens"]:
+    """The best or a sampled token from each distribution. Equal `draws` get equal randomness."""
 
-    def sample(row: Array, draw: Array) -> Array:
-        return jax.random.categorical(jax.random.fold_in(key, draw), row)
+    def sample(scores: Array, draw: Array) -> Array:
+        return jax.random.categorical(jax.random.fold_in(key, draw), scores)
 
     return lax.cond(
         jnp.asarray(sampling.temperature) > 0,

@@ -11,9 +11,10 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from la_jax.config import Config, Mode, TokenIds
+from la_jax.config import Config, TokenIds
 from la_jax.decoding.rules import Commit, is_coordinate
-from la_jax.model.qwen2 import Cache
+from la_jax.model.qwen2 import KVCache
+from la_jax.modes import Mode
 
 BLOCK = Config.block_size
 STEP_SLOTS = 2 * BLOCK  # a step writes at most this far past the end of the sequence
@@ -36,17 +37,17 @@ class Method:
 
 
 class Record(NamedTuple):
-    """For each token: what it is, how likely it was, and which row of which step chose it."""
+    """For each token: what it is, how likely it was, and which input of which step chose it."""
 
     token: Int[Array, " slots"]
     probability: Float[Array, " slots"]  # before any sampling filter
     step: Int[Array, " slots"]
-    block_row: Int[Array, " slots"]  # -1 for a causal row
+    source: Int[Array, " slots"]  # counted among the tokens that the step fed
 
 
 @struct.dataclass
 class State:
-    cache: Cache
+    cache: KVCache
     record: Record  # of the prompt, the answer, and then any draft
     prompt_length: Int[Array, ""]
     limit: Int[Array, ""]  # no step starts from a sequence this long
@@ -72,7 +73,7 @@ class State:
 
 
 def begin(
-    mode: Mode, cache: Cache, tokens: Array, length: ArrayLike, budget: ArrayLike, key: Array
+    mode: Mode, cache: KVCache, tokens: Array, length: ArrayLike, budget: ArrayLike, key: Array
 ) -> State:
     """The state before the first step. The cache must hold the prompt up to its last token."""
     zero, length = jnp.int32(0), jnp.asarray(length, jnp.int32)
@@ -85,7 +86,7 @@ def begin(
         length=length,
         cached=length - 1,
         drafted=zero,
-        in_blocks=jnp.array(mode != "slow"),
+        in_blocks=jnp.array(mode.blocks),
         last_box=jnp.full(4, -1, jnp.int32),
         steps=zero,
         stop=zero,
@@ -93,9 +94,9 @@ def begin(
     )
 
 
-def append(method: Method, state: State, commit: Commit, p: Array, block_rows: Array) -> State:
-    """Add a step's tokens to the answer and decide whether it goes on."""
-    added = Record(commit.tokens, p, jnp.full(BLOCK, state.steps), block_rows)
+def append(method: Method, state: State, commit: Commit, p: Array, sources: Array) -> State:
+    """Add a step's tokens, their probabilities and their sources, and decide whether to go on."""
+    added = Record(commit.tokens, p, jnp.full(BLOCK, state.steps), sources)
     record = jax.tree.map(
         lambda old, new: lax.dynamic_update_slice(old, new.astype(old.dtype), (state.length,)),
         state.record,

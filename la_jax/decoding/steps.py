@@ -1,135 +1,160 @@
-"""One pass of the language model, in each mode.
+"""One forward pass of the language model, in each mode.
 
-A wide step feeds twelve rows: six for the tokens that the cache lacks (padded), causally, and six
-for the block. A narrow step feeds one token.
+A token step feeds one token. A block step feeds twelve. With L tokens so far:
 
-    rows      0 … 5                    6                 7 … 11
+    input     0 … 5                    6                 7 … 11
     token     uncached, then padding   the last again    <text_mask>
     position  their own                L - 1             L … L + 4
-    sees      what precedes it         tokens 0 … L - 2, and rows 6 … 11
+    sees      what precedes it         tokens 0 … L - 2, and inputs 6 … 11
+
+A step takes the bound model. It writes to the cache only from `state.cached` on.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from la_jax.config import Config
+from la_jax.config import Config, TokenIds
 from la_jax.decoding import rules
 from la_jax.decoding.sampling import Logits, Sampling, filtered, pick
 from la_jax.decoding.state import BLOCK, Method, State, append
-from la_jax.model.qwen2 import Hidden, Qwen2
-from la_jax.ops.masks import SpanMask, causal, only_for, sees
-from la_jax.ops.weights import Params
+from la_jax.model.composite import LocateAnything
+from la_jax.model.qwen2 import Hidden
+from la_jax.ops.masks import SpanMask, causal, padding_unless, span_mask
 
-Rows = tuple[Int[Array, " rows"], Int[Array, " rows"], SpanMask]  # tokens, positions, mask
-
-
-def block_rows(config: Config, last_token: Array, length: Array, first_slot: Array) -> Rows:
-    """The block that continues a sequence of `length` tokens, placed at `first_slot`."""
-    tokens = jnp.full(BLOCK, config.tokens.text_mask).at[0].set(last_token)
-    visible = sees(jnp.full(BLOCK, length - 1), first_slot, first_slot + BLOCK)
-    return tokens, length - 1 + jnp.arange(BLOCK), visible
+Step = Callable[[LocateAnything, Method, Sampling, State], State]
 
 
-def token_step(method: Method, params: Params, sampling: Sampling, state: State) -> State:
-    """A token step from a state whose cache lacks only the last token."""
-    hidden, fed = _feed(method, params, state, _uncached_rows(state, 1))
-    logits = _logits(method, params, hidden)
-    token = _choose(logits, state, state.length[None], jnp.array([False]), sampling)[1][0]
-    commit = rules.commit_token(token, method.config.tokens, hybrid=method.mode == "hybrid")
+class StepInputs(NamedTuple):
+    token_ids: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]
+    mask: SpanMask
+
+
+class Draft(NamedTuple):
+    """The first `length` of `tokens` are a guess at how the answer goes on."""
+
+    tokens: rules.Block
+    length: Int[Array, ""]
+
+
+def token_step(model: LocateAnything, method: Method, sampling: Sampling, state: State) -> State:
+    """One token, from a state whose cache lacks only the last token."""
+    hidden, fed = forward(model, state, uncached_inputs(state, 1))
+    logits = model.language.logits(hidden)
+    _, (token,) = choose(logits, state, state.length[None], jnp.array([False]), sampling)
+    commit = rules.commit_token(token, method.config.tokens, falls_back=bool(method.mode.fallback))
     p = jnp.full(BLOCK, jax.nn.softmax(logits[0])[token])
-    return append(method, fed.updated(cached=state.length), commit, p, jnp.full(BLOCK, -1))
+    return append(method, fed.updated(cached=state.length), commit, p, jnp.zeros(BLOCK))
 
 
-def block_step(method: Method, params: Params, sampling: Sampling, state: State) -> State:
-    """A block step or, in `hybrid`, a token step: the same pass serves both."""
-    ids, hybrid = method.config.tokens, method.mode == "hybrid"
-    hidden, fed = _feed(method, params, state, _wide_rows(method, state))
-    last = hidden[state.length - 1 - state.cached]
-    logits = _logits(method, params, jnp.where(state.in_blocks, hidden[BLOCK:], last))
+def block_step(model: LocateAnything, method: Method, sampling: Sampling, state: State) -> State:
+    """Up to six tokens. After a fallback it gives one, so a batch needs only this step."""
+    ids, fallback = method.config.tokens, method.mode.fallback
+    hidden, fed = forward(model, state, uncached_and_block_inputs(method.config, state))
+    last = state.length - 1 - state.cached
+    sources = jnp.where(state.in_blocks, BLOCK + jnp.arange(BLOCK), last)
+    logits = model.language.logits(hidden[sources])
     is_block = jnp.full(BLOCK, state.in_blocks)
-    scores, picks = _choose(logits, state, jnp.full(BLOCK, state.length), is_block, sampling)
+    scores, picks = choose(logits, state, jnp.full(BLOCK, state.length), is_block, sampling)
 
-    block = rules.candidates(jax.nn.softmax(scores), picks, ids, hybrid=hybrid, guard=method.guard)
+    block = rules.candidates(
+        jax.nn.softmax(scores), picks, ids, fallback=fallback, guard=method.guard
+    )
     commit = jax.tree.map(
         lambda of_block, of_token: jnp.where(state.in_blocks, of_block, of_token),
-        rules.commit_block(block, ids, hybrid=hybrid),
-        rules.commit_token(picks[0], ids, hybrid=hybrid),
+        rules.commit_block(block, ids, falls_back=bool(fallback)),
+        rules.commit_token(picks[0], ids, falls_back=bool(fallback)),
     )
-    p, rows = _probabilities(logits, commit.tokens), jnp.where(is_block, jnp.arange(BLOCK), -1)
-    return append(method, fed.updated(cached=state.length), commit, p, rows)
+    p = _probabilities(logits, commit.tokens)
+    return append(method, fed.updated(cached=state.length), commit, p, sources)
 
 
-def verified_step(method: Method, params: Params, sampling: Sampling, state: State) -> State:
-    """Check a draft and make the next one, in one pass. Only what `slow` would pick is committed.
+def verified_step(model: LocateAnything, method: Method, sampling: Sampling, state: State) -> State:
+    """Speculative decoding: check the last draft and make the next, in one forward pass.
 
-    The causal rows hold the last token and the draft, and each predicts its successor. The block
-    follows the whole draft, so it is the next draft if this one proves right.
+    The causal inputs are the last token and the draft, and each predicts its successor as a token
+    step would. The block follows the whole draft, so it is the next draft if this one is right.
     """
-    ids, row = method.config.tokens, jnp.arange(BLOCK)
-    hidden, fed = _feed(method, params, state, _wide_rows(method, state))
-    logits = _logits(method, params, hidden)
-    known = state.length + jnp.concatenate([row, jnp.full(BLOCK, state.drafted)])
-    scores, picks = _choose(logits, state, known, jnp.arange(2 * BLOCK) >= BLOCK, sampling)
+    ids, index = method.config.tokens, jnp.arange(BLOCK)
+    hidden, fed = forward(model, state, uncached_and_block_inputs(method.config, state))
+    logits = model.language.logits(hidden)
+    known = state.length + jnp.concatenate([index, jnp.full(BLOCK, state.drafted)])
+    scores, picks = choose(logits, state, known, jnp.arange(2 * BLOCK) >= BLOCK, sampling)
 
-    chosen, draft = picks[:BLOCK], lax.dynamic_slice(state.record.token, (state.length,), (BLOCK,))
-    right = rules.leading((chosen == draft) & (row < state.drafted) & (chosen != ids.end))
-    count = jnp.minimum(right + 1, state.limit - state.length)
-    commit = rules.Commit(chosen, count, chosen[count - 1] == ids.end, state.in_blocks)
-    p = _probabilities(logits[:BLOCK], chosen)
-    new = append(method, fed, commit, p, jnp.full(BLOCK, -1))
-
-    # The last token committed stands in for the first of what was drafted from there on. The
-    # rest stays a good guess if the two are equal, or if one coordinate replaced another.
-    p_block = jax.nn.softmax(scores[BLOCK:])
-    block = rules.candidates(p_block, picks[BLOCK:], ids, hybrid=False, guard=True)
-    unit = rules.commit_block(block, ids, hybrid=False)
-    all_right = right == state.drafted
-    guess = jnp.where(all_right, unit.tokens, jnp.roll(draft, -right))
-    guessed = jnp.where(all_right, unit.length, state.drafted - right)
-    pair = jnp.stack([guess[0], chosen[right]])
-    fits = (pair[0] == pair[1]) | rules.is_coordinate(pair, ids).all()
-    tokens = lax.dynamic_update_slice(new.record.token, guess[1:], (new.length,))
-    return new.updated(
-        record=new.record._replace(token=tokens),
-        cached=new.length - 1,
-        drafted=jnp.where(fits, guessed - 1, 0),
+    draft = Draft(lax.dynamic_slice(state.record.token, (state.length,), (BLOCK,)), state.drafted)
+    chosen = picks[:BLOCK]
+    accepted = rules.leading(
+        (chosen == draft.tokens) & (index < draft.length) & (chosen != ids.end)
     )
+    count = jnp.minimum(accepted + 1, state.limit - state.length)  # with the first miss corrected
+    commit = rules.Commit(chosen, count, chosen[count - 1] == ids.end, state.in_blocks)
+    new = append(method, fed, commit, _probabilities(logits[:BLOCK], chosen), index)
+
+    from_block = _draft_of_block(scores[BLOCK:], picks[BLOCK:], ids)
+    remainder = Draft(jnp.roll(draft.tokens, -accepted), draft.length - accepted)
+    guess = jax.tree.map(
+        lambda *each: jnp.where(accepted == draft.length, *each), from_block, remainder
+    )
+    return _with_draft(new.updated(cached=new.length - 1), guess, chosen[accepted], ids)
 
 
-def _uncached_rows(state: State, count: int) -> Rows:
+def _draft_of_block(scores: Logits, picks: rules.Block, ids: TokenIds) -> Draft:
+    block = rules.candidates(jax.nn.softmax(scores), picks, ids, fallback=None, guard=True)
+    commit = rules.commit_block(block, ids, falls_back=False)
+    return Draft(commit.tokens, commit.length)
+
+
+def _with_draft(state: State, guess: Draft, committed: Array, ids: TokenIds) -> State:
+    """`committed` has taken the place of the guess's first token. The rest is still worth checking
+    if the two are equal, or if one coordinate replaced another."""
+    pair = jnp.stack([guess.tokens[0], committed])
+    fits = (pair[0] == pair[1]) | rules.is_coordinate(pair, ids).all()
+    tokens = lax.dynamic_update_slice(state.record.token, guess.tokens[1:], (state.length,))
+    record = state.record._replace(token=tokens)
+    return state.updated(record=record, drafted=jnp.where(fits, guess.length - 1, 0))
+
+
+def uncached_inputs(state: State, count: int) -> StepInputs:
+    """The tokens that the cache lacks, and any draft, padded to `count`."""
     slots = state.cached + jnp.arange(count)
-    visible = only_for(causal(slots), slots < state.length + state.drafted)
-    return state.record.token[slots], slots, visible
+    return StepInputs(state.record.token[slots], slots, causal(slots, state.length + state.drafted))
 
 
-def _wide_rows(method: Method, state: State) -> Rows:
+def block_inputs(config: Config, last_token: Array, length: Array, first_slot: Array) -> StepInputs:
+    """The block that continues a sequence of `length` tokens, placed at `first_slot`."""
+    token_ids = jnp.full(BLOCK, config.tokens.text_mask).at[0].set(last_token)
+    mask = span_mask(jnp.full(BLOCK, length - 1), first_slot, first_slot + BLOCK)
+    return StepInputs(token_ids, length - 1 + jnp.arange(BLOCK), mask)
+
+
+def uncached_and_block_inputs(config: Config, state: State) -> StepInputs:
     end = state.length + state.drafted
-    last_token = state.record.token[end - 1]
-    tokens, positions, visible = block_rows(method.config, last_token, end, state.cached + BLOCK)
-    block = tokens, positions, only_for(visible, state.in_blocks)
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), _uncached_rows(state, BLOCK), block)
+    block = block_inputs(config, state.record.token[end - 1], end, state.cached + BLOCK)
+    block = block._replace(mask=padding_unless(state.in_blocks, block.mask))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), uncached_inputs(state, BLOCK), block)
 
 
-def _feed(method: Method, params: Params, state: State, rows: Rows) -> tuple[Hidden, State]:
-    """Padding and block rows land in the cache past the sequence, where later steps overwrite."""
-    tokens, positions, visible = rows
-    visible = only_for(visible, state.running)  # a batch steps its finished answers too
-    model = Qwen2(method.config.language).bind({"params": params["language"]})
-    hidden, cache = model(model.embed(tokens), state.cache, state.cached, positions, visible)
+def forward(model: LocateAnything, state: State, inputs: StepInputs) -> tuple[Hidden, State]:
+    """Padding and blocks land in the cache past the sequence, where later steps overwrite them."""
+    mask = padding_unless(state.running, inputs.mask)  # a batch steps its finished answers too
+    x = model.embed(inputs.token_ids)
+    hidden, cache = model.language(x, state.cache, state.cached, inputs.positions, mask)
     return hidden, state.updated(cache=cache)
 
 
-def _logits(method: Method, params: Params, hidden: Hidden) -> Logits:
-    return Qwen2(method.config.language).bind({"params": params["language"]}).logits(hidden)
-
-
-def _choose(
+def choose(
     logits: Logits, state: State, known: Array, is_block: Array, sampling: Sampling
 ) -> tuple[Logits, Array]:
-    """Filter and pick. Randomness belongs to a place in the answer, not to a step, which is why
-    `verified` equals `slow` when sampling too."""
+    """The filtered logits, and a token picked from each, given how many tokens each has seen.
+
+    Randomness belongs to a place in the answer and not to a step, so a verified step samples what
+    token steps would.
+    """
     scores = filtered(logits, state.record.token, known, sampling)
     place = known - state.prompt_length + jnp.where(is_block, jnp.arange(len(known)) % BLOCK, 0)
     return scores, pick(scores, jax.random.wrap_key_data(state.key), 2 * place + is_block, sampling)

@@ -3,17 +3,30 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
 
+from la_jax.config import Config
 from la_jax.errors import OptionError
 from la_jax.explain.arguments import checked_index
-from la_jax.locator import Locator
-from la_jax.ops.weights import Adapted, Packed, Weight, unpack
+from la_jax.ops.weights import Adapted, Packed, Params, Weight, unpack
 
 Heads = Iterable[Sequence[Any]]  # each begins with a layer and a head, as a `HeadScore` does
+
+
+class _Editable(Protocol):
+    """What is needed of `Locator`, which imports this package."""
+
+    @property
+    def config(self) -> Config: ...
+    @property
+    def params(self) -> Params: ...
+    def with_params(self, params: Params) -> Self: ...
+
+
+Locator = TypeVar("Locator", bound=_Editable)
 
 
 def without_heads(locator: Locator, heads: Heads = (), *, vision: Heads = ()) -> Locator:
@@ -27,7 +40,7 @@ def without_heads(locator: Locator, heads: Heads = (), *, vision: Heads = ()) ->
     for layer, off in _by_layer(vision, config.vision.layers, config.vision.heads).items():
         linear = params["vision"][f"block_{layer}"]["wo"]
         linear["weight"] = _silenced(linear["weight"], off, config.vision.head_size)
-    return Locator(config, params, locator.tokenizer, device=locator._engine.devices[0])
+    return locator.with_params(params)
 
 
 def _by_layer(pairs: Heads, layers: int, heads: int) -> dict[int, list[int]]:

@@ -1,134 +1,128 @@
-"""The model a layer at a time, with what happens inside it by name.
+"""Running a stage of the model that answered, and keeping some of what goes on inside it.
 
-Capturing from the whole model would compile every layer apart and hold all their activations at
-once. Here one compiled layer serves them all, and the caller keeps what it wants.
+A `Stage` is any function of the bound model. Nothing here knows how the model is put together.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property
-from typing import Any, NamedTuple
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
-from jaxtyping import Array, Float, Int
-from PIL import Image
+from jaxtyping import Array
 
-from la_jax.config import Config, LanguageConfig, VisionConfig
-from la_jax.model.layers import LayerNorm
-from la_jax.model.moonvit import Block, Grid, MoonViT, rotary_2d
-from la_jax.model.projector import Projector
-from la_jax.model.qwen2 import Cache, Hidden, LayerCache, Qwen2
-from la_jax.ops.masks import SpanMask
-from la_jax.ops.weights import Params, take_rows
-from la_jax.runtime.engine import Engine
+from la_jax.errors import EditError
+from la_jax.explain.weights import Computed, Measured, Weights
+from la_jax.model.composite import LocateAnything
+from la_jax.model.layers import DotProductAttention
+from la_jax.ops.weights import Params
+from la_jax.runtime.definition import Interceptor, program
 
-Named = dict[str, Array]  # by path below the module; "" is the module's own output
+log = logging.getLogger(__name__)
 
+Stage = Callable[..., Any]
+Found = TypeVar("Found")
 
-class Rows(NamedTuple):
-    """Embedded rows, and where they stand."""
-
-    x: Hidden
-    first_slot: int
-    positions: Int[Array, " rows"]
-    visible: SpanMask
+_ATTENTION = "attention_weights"  # a Flax collection
+_INPUTS = inspect.signature(DotProductAttention.__call__)
 
 
-def language_layers(
-    config: LanguageConfig, params: Params, rows: Rows, cache: Cache
-) -> Iterator[tuple[Named, LayerCache, Hidden]]:
-    """Each layer's activations, its cache with the rows written, and its output normalised."""
-    for index, past in enumerate(cache):
-        alone = {name: params[name] for name in ("embedding", "final_norm")}
-        alone["layer_0"] = params[f"layer_{index}"]
-        named, past, normalised = _language_layer(config, alone, rows, past)
-        yield named, past, normalised
-        rows = rows._replace(x=named[""])
+@program(static=["stage", "names"])
+def activations(
+    model: LocateAnything, params: Params, stage: Stage, names: Sequence[str] | None, *inputs: Any
+) -> dict[str, Array]:
+    """The outputs of the modules at these paths, and the values sown there. None is all."""
+    state = _run(model, params, stage, inputs)
+    found = {
+        # A module that also gives back its cache gives its output first.
+        "/".join(part for part in path if part != "__call__"): jax.tree.leaves(values[-1])[0]
+        for path, values in flatten_dict(state["intermediates"]).items()
+        if jax.tree.leaves(values[-1])
+    }
+    return found if names is None else {name: found[name] for name in names}
 
 
-@jax.jit(static_argnums=0)
-def _language_layer(
-    config: LanguageConfig, params: Params, rows: Rows, past: LayerCache
-) -> tuple[Named, LayerCache, Hidden]:
-    x, *placement = rows
-    model = Qwen2(replace(config, layers=1))
-    (normalised, (past,)), sown = _run(model, params, x, (past,), *placement)
-    return _named(sown["layer_0"]), past, normalised
+def _run(model: LocateAnything, params: Params, stage: Stage, inputs: Any) -> Mapping[str, Any]:
+    """Everything is captured. XLA then drops whatever a program does not give back."""
+    _, state = model.apply(
+        {"params": params},
+        method=lambda bound: stage(bound, *inputs),
+        capture_intermediates=True,
+        mutable=["intermediates", _ATTENTION],
+    )
+    return state
 
 
-embed_tokens = jax.jit(take_rows)
+def _observer(during: Callable[..., tuple[Array, Weights]]) -> Interceptor:
+    def observe(attend: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        module: nn.Module = context.module
+        if not (isinstance(module, DotProductAttention) and context.method_name == "__call__"):
+            return attend(*args, **kwargs)
+        mixed, weights = during(module, attend, *_INPUTS.bind(module, *args, **kwargs).args[1:])
+        module.sow(_ATTENTION, "weights", weights)
+        return mixed
+
+    return observe
 
 
-class Tower:
-    """The vision tower, on one picture."""
-
-    def __init__(
-        self, engine: Engine, params: Params, image: Image.Image, grid: tuple[int, int]
-    ) -> None:
-        self.config, self.image, self.grid = engine.config.vision, image, np.array(grid)
-        self._engine, self._params = engine, params
-
-    @cached_property
-    def stem(self) -> Named:
-        """What comes before the first block."""
-        patches = self._engine.cut(self.image, None).patches
-        return _vision_stem(self.config, self._params, patches, self.grid)
-
-    def blocks(self, first: int, x: Array, keep: tuple[str, ...] = ()) -> Iterator[Named]:
-        """Each block's activations from `first` on, given that block's input."""
-        for index in range(first, self.config.layers):
-            named = vision_block(self.config, keep, self._params[f"block_{index}"], x, self.grid)
-            x = named[""].block_until_ready()  # or queued layers would all hold their memory
-            yield named
+_measure = _observer(lambda _, *call: Measured.during(*call))
+_compute = _observer(lambda module, *call: Computed.during(module.backend, *call))
 
 
-@jax.jit(static_argnums=0)
-def _vision_stem(config: VisionConfig, params: Params, patches: Array, grid: Grid) -> Named:
-    named = _named(_run(MoonViT(replace(config, layers=0)), params, patches, grid)[1])
-    return {name: named[name] for name in ("patch_embed", "embedded")}
+def _by_layer(state: Mapping[str, Any]) -> dict[int, Weights]:
+    sown = flatten_dict(state.get(_ATTENTION, {}))
+    # A subclass that calls `super()` is seen twice, and its own call ends last.
+    return {int(path[1].rpartition("_")[2]): calls[-1] for path, calls in sown.items()}
 
 
-@jax.jit(static_argnums=(0, 1))
-def vision_block(
-    config: VisionConfig,
-    keep: tuple[str, ...] | None,
-    params: Params,
-    x: Float[Array, "rows width"],
-    grid: Grid,
-) -> Named:
-    """The block's output, queries and keys, and the activations in `keep` (None is all)."""
-    turn = rotary_2d(*jnp.divmod(jnp.arange(len(x)), grid[1]), config)
-    named = _named(_run(Block(config), params, x, turn, grid[0] * grid[1])[1])
-    return named if keep is None else {name: named[name] for name in ("", "queries", "keys", *keep)}
+@program(static=["stage", "tokens"], observer=_measure)
+def language_attention(
+    model: LocateAnything, params: Params, stage: Stage, tokens: int | None, *inputs: Any
+) -> tuple[dict[int, Array], Array]:
+    """Each layer's weights for the stage's first few tokens, or all; and the last hidden states."""
+    state = _run(model, params, stage, inputs)
+    weights = {
+        at: each.of(jnp.arange(tokens or each.tokens)) for at, each in _by_layer(state).items()
+    }
+    return weights, state["intermediates"]["language"]["__call__"][-1][0]
 
 
-@jax.jit(static_argnums=0)
-def vision_end(
-    config: Config, norm: Params, projector: Params, x: Array, grid: Grid
-) -> tuple[Array, Named]:
-    """The tower's normalised output, and the projector's activations."""
-    features = _run(LayerNorm(config.vision.norm_eps), norm, x)[0]
-    return features, _named(_run(Projector(config), projector, features, grid)[1])
+def _vision_attention(
+    model: LocateAnything, params: Params, stage: Stage, layers: Sequence[int], *inputs: Any
+) -> dict[int, Weights]:
+    found = _by_layer(_run(model, params, stage, inputs))
+    return {at: weights for at, weights in found.items() if at in layers}
+
+
+computed_vision_attention = program(static=["stage", "layers"], observer=_compute)(
+    _vision_attention
+)
+measured_vision_attention = program(static=["stage", "layers"], observer=_measure)(
+    _vision_attention
+)
+
+
+def for_each_layer(
+    found: Mapping[int, Found], layers: Sequence[int], tower: str
+) -> list[Found | None]:
+    """None for a layer that an edit has skipped, or has given an attention of its own."""
+    if not found:
+        raise EditError(
+            f"The {tower} never calls DotProductAttention, so its attention cannot be shown: "
+            "put yours in a subclass of that, or intercept it."
+        )
+    if missing := [str(layer) for layer in layers if layer not in found]:
+        log.warning(
+            "The %s calls no DotProductAttention in layer %s, whose maps are left at zero.",
+            tower,
+            ", ".join(missing),
+        )
+    return [found.get(layer) for layer in layers]
 
 
 def on_host(array: Any) -> np.ndarray:
     return np.asarray(array, np.float32)
-
-
-def _run(module: nn.Module, params: Params, *inputs: Any) -> tuple[Any, Any]:
-    output, state = module.apply(
-        {"params": params}, *inputs, capture_intermediates=True, mutable="intermediates"
-    )
-    return output, state["intermediates"]
-
-
-def _named(sown: Any) -> Named:
-    # Modules that also give back their cache give their output first.
-    return {
-        "/".join(part for part in path if part != "__call__"): jax.tree.leaves(values)[0]
-        for path, values in flatten_dict(sown).items()
-    }

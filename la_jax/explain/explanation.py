@@ -1,7 +1,7 @@
 """An answer, together with everything needed to look inside it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,13 +13,11 @@ from la_jax.config import Options
 from la_jax.errors import LaJaxError, OptionError
 from la_jax.explain import activations
 from la_jax.explain.arguments import checked_index, figures, view
-from la_jax.explain.capture import Tower
 from la_jax.explain.gaze import Gaze, Pooling
-from la_jax.explain.replay import Replay, Segment
-from la_jax.explain.steps import BOX_ROWS, Step, read_steps
+from la_jax.explain.replay import Replay, Source
+from la_jax.explain.steps import BOX_NAMES, Step, read_steps
 from la_jax.explain.vision import VisionAttention
 from la_jax.prompts import Prompt
-from la_jax.runtime.answering import answer_all
 from la_jax.runtime.engine import Engine
 from la_jax.runtime.scene import Scene
 
@@ -28,7 +26,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_PANELS = 12
-_TOGETHER = 8  # boxes replayed at a time
 
 
 class HeadScore(NamedTuple):
@@ -37,12 +34,12 @@ class HeadScore(NamedTuple):
     layer: int
     head: int
     inside: float  # in the predicted box
-    picture: float  # anywhere in the picture
+    picture: float  # anywhere in the image
 
     def __str__(self) -> str:
         return (
             f"layer {self.layer:2} head {self.head:2}: "
-            f"{self.inside:4.0%} in the box, {self.picture:4.0%} in the picture"
+            f"{self.inside:4.0%} in the box, {self.picture:4.0%} in the image"
         )
 
 
@@ -54,8 +51,8 @@ class _Item(NamedTuple):
     start: int  # of its <box> in the answer
 
     @property
-    def rows(self) -> tuple[str, ...]:
-        return BOX_ROWS[1:5] if len(self.place) == 4 else ("x", "y")
+    def names(self) -> tuple[str, ...]:
+        return BOX_NAMES[1:5] if len(self.place) == 4 else ("x", "y")
 
     @property
     def tokens(self) -> range:
@@ -66,14 +63,10 @@ class Explanation:
     """Made by `Locator.explain`. As the last line of a notebook cell, it is an explorer."""
 
     def __init__(self, engine: Engine, scene: Scene, prompt: Prompt, options: Options) -> None:
-        answer = next(answer_all(engine, [(scene, prompt)], options, 1))
-        if isinstance(answer, LaJaxError):
-            raise answer
-        self.result = result = answer.result
-        self._options, self._replay = options, Replay(engine, scene, answer)
-        self._tower = Tower(engine, self._replay.params["vision"], scene.image, scene.grid)
-        self.grid = self._replay.grid  # rows and columns of picture tokens
-        self.vision = VisionAttention(self._tower)
+        self._replay = Replay(engine, scene, prompt, options)
+        self.result = result = self._replay.result
+        self.grid = self._replay.grid  # height and width, in image tokens
+        self.vision = VisionAttention(self._replay.tower)
         self.tokens = [engine.tokenizer.decode([token]) for token in result.token_ids]
         self._items = [
             *map(_Item, result.labels, result.xyxy, result.box_starts),
@@ -88,45 +81,46 @@ class Explanation:
         layer: int | None = None,
         head: int | None = None,
         pooling: Pooling = "consensus",
-    ) -> Float[np.ndarray, "rows columns"]:
+    ) -> Float[np.ndarray, "y x"]:
         """Where the model looked for a box, or for one `coordinate` of it, such as "x1".
 
-        Points are numbered after the boxes. The array covers the picture, and sums to 1.
+        Points are numbered after the boxes. The array covers the image, and sums to 1.
         """
         gaze = self._gaze(checked_index("box or point", index, len(self._items)))
         return (gaze if coordinate is None else gaze[coordinate]).heatmap(layer, head, pooling)
 
     def box(self, index: int) -> Gaze:
-        """The rows that chose x1, y1, x2 and y2 of `result.xyxy[index]`."""
+        """The positions that chose x1, y1, x2 and y2 of `result.xyxy[index]`."""
         return self._gaze(checked_index("box", index, len(self.result.xyxy)))
 
     def point(self, index: int) -> Gaze:
-        """The rows that chose x and y of `result.points[index]`."""
+        """The positions that chose x and y of `result.points[index]`."""
         index = checked_index("point", index, len(self.result.points))
         return self._gaze(len(self.result.xyxy) + index)
 
     def token(self, index: int) -> Gaze:
-        """The row that chose `tokens[index]`."""
+        """The position that chose `tokens[index]`."""
         index = checked_index("token", index, len(self.tokens))
         text = self.tokens[index]
-        return self._of_rows(text, index, {text: self._replay.source(index)})
+        return self._gaze_of(text, index, {text: self._replay.source(index)})
 
     def step(self, index: int) -> Gaze:
-        """The rows of `steps[index]`: for a block all six, kept or not."""
+        """The positions of `steps[index]`: for a block all six, kept or not."""
         index = checked_index("step", index, len(self.steps))
         tokens = self.steps[index].tokens
         if not tokens:
             raise OptionError(
                 f"The guard dropped step {index}: explain with guard=False to see it."
             )
-        segments = dict.fromkeys(self._replay.source(token)[0] for token in tokens)
-        sources = [(segment, row) for segment in segments for row in range(segment.size)]
-        rows = {f"row {number}": source for number, source in enumerate(sources)}
-        return self._of_rows(f"step {index}", tokens.start, rows)
+        sources = dict.fromkeys(map(self._replay.source, tokens))
+        if (first := next(iter(sources))).span > 1:
+            sources = dict.fromkeys(first._replace(offset=each) for each in range(first.span))
+        named = {f"row {number}": source for number, source in enumerate(sources)}
+        return self._gaze_of(f"step {index}", tokens.start, named)
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
-        return read_steps(self._replay, self._options, self.result.steps)
+        return read_steps(self._replay)
 
     def rank_heads(self) -> list[HeadScore]:
         """The language model's heads, by how much of their attention falls in the predicted box."""
@@ -134,9 +128,9 @@ class Explanation:
         shares = [
             (gaze.inside(), gaze.maps().sum(axis=(2, 3))) for gaze in self._gazes(len(self._items))
         ]
-        inside, picture = np.mean(shares, axis=0)
+        inside, in_image = np.mean(shares, axis=0)
         scores = [
-            HeadScore(layer, head, float(inside[layer, head]), float(picture[layer, head]))
+            HeadScore(layer, head, float(inside[layer, head]), float(in_image[layer, head]))
             for layer, head in np.ndindex(inside.shape)
         ]
         return sorted(scores, key=lambda score: -score.inside)
@@ -144,13 +138,13 @@ class Explanation:
     def activations(self, *names: str, answer: bool = False) -> dict[str, np.ndarray]:
         """Intermediate values by name, where `*` matches within one part of a name.
 
-        Without names: each stage's output. Language arrays have a row for each token of the
-        prompt or, with `answer`, the row that chose each token of the answer.
+        Without names: each stage's output. Language arrays cover each token of the
+        prompt or, with `answer`, the position that chose each token of the answer.
         """
-        return activations.collect(self._replay, self._tower, names or activations.STAGES, answer)
+        return activations.collect(self._replay, names or activations.STAGES, answer)
 
     def activation_names(self) -> list[str]:
-        return activations.names(self._replay, self._tower)
+        return activations.names(self._replay)
 
     def plot(
         self, layer: int | None = None, head: int | None = None, pooling: Pooling = "consensus"
@@ -181,7 +175,7 @@ class Explanation:
         return f"<Explanation of {self.result!r}>"
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The explorer, and a still picture for viewers that run no JavaScript."""
+        """The explorer, and a still image for viewers that run no JavaScript."""
         bundle: dict[str, Any] = {"text/plain": repr(self)}
         try:
             bundle["image/png"] = self.plot()._repr_png_()  # type: ignore[attr-defined]
@@ -193,16 +187,11 @@ class Explanation:
     def _gaze(self, index: int) -> Gaze:
         item = self._items[index]
         sources = map(self._replay.source, item.tokens[1:-1])
-        return self._of_rows(item.label, item.start, dict(zip(item.rows, sources, strict=True)))
+        return self._gaze_of(item.label, item.start, dict(zip(item.names, sources, strict=True)))
 
     def _gazes(self, most: int) -> Iterator[Gaze]:
-        indices: Sequence[int] = range(len(self._items))[:most]
-        for first in indices[::_TOGETHER]:
-            group = [self._gaze(index) for index in indices[first : first + _TOGETHER]]
-            self._replay.prepare(segment for gaze in group for segment in gaze._segments)
-            while group:  # let go of each, with its maps, once it is used
-                yield group.pop(0)
+        return map(self._gaze, range(len(self._items))[:most])
 
-    def _of_rows(self, label: str, token: int, rows: dict[str, tuple[Segment, int]]) -> Gaze:
+    def _gaze_of(self, label: str, token: int, sources: dict[str, Source]) -> Gaze:
         place = next((item.place for item in self._items if token in item.tokens), None)
-        return Gaze(self._replay, self.result.image, label, place, rows)
+        return Gaze(self._replay, self.result.image, label, place, sources)

@@ -11,7 +11,7 @@ from la_jax.config import check_choice
 from la_jax.errors import OptionError
 from la_jax.explain.arguments import figures, of_heads
 from la_jax.explain.pooling import consensus, coverage, normalised
-from la_jax.explain.replay import Replay, Segment
+from la_jax.explain.replay import Replay, Source
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,9 +22,9 @@ PARTS = ("picture", "prompt", "answer", "own", "sink")
 
 
 class Gaze:
-    """The rows of the language model that chose a box, a point, a token or a step.
+    """The positions at which the language model chose a box, a point, a token or a step.
 
-    `names` has one entry for each row, and `gaze["x1"]` is that row alone. Nothing is computed
+    `names` has one entry for each position, and `gaze["x1"]` is that one alone. Nothing is computed
     until it is asked for. Leave `layer` or `head` out to pool over them.
     """
 
@@ -34,24 +34,24 @@ class Gaze:
         image: Image.Image,
         label: str,
         place: np.ndarray | None,
-        rows: dict[str, tuple[Segment, int]],
+        sources: dict[str, Source],
     ) -> None:
-        self.image, self.label, self.names = image, label, tuple(rows)
-        self.place = place  # the box or point that the rows belong to, in pixels
-        self._replay, self._rows = replay, rows
+        self.image, self.label, self.names = image, label, tuple(sources)
+        self.place = place  # the box or point that they belong to, in pixels
+        self._replay, self._sources = replay, sources
 
     def __getitem__(self, name: str) -> "Gaze":
-        check_choice("The row", name, self.names)
+        check_choice("The name", name, self.names)
         label = f"{self.label}, {name}" if self.label else name
-        return Gaze(self._replay, self.image, label, self.place, {name: self._rows[name]})
+        return Gaze(self._replay, self.image, label, self.place, {name: self._sources[name]})
 
     def __repr__(self) -> str:
         return f"<Gaze {self.label!r}: {', '.join(self.names)}>"
 
     def heatmap(
         self, layer: int | None = None, head: int | None = None, pooling: Pooling = "consensus"
-    ) -> Float[np.ndarray, "rows columns"]:
-        """Where in the picture the attention went: an array over the token grid that sums to 1."""
+    ) -> Float[np.ndarray, "y x"]:
+        """Where in the image the attention went: an array over the token grid that sums to 1."""
         check_choice("pooling", pooling, get_args(Pooling))
         maps = of_heads(self._summary[0], layer, head)
         if pooling == "mean" or len(maps) == 1:
@@ -60,24 +60,24 @@ class Gaze:
             heat = consensus(maps, of_heads(self._replay.idle_attention, layer, head))
         return normalised(heat).reshape(self._replay.grid)
 
-    def maps(self) -> Float[np.ndarray, "layers heads rows columns"]:
-        """Every head's attention to the picture as it is, averaged over the rows."""
+    def maps(self) -> Float[np.ndarray, "layers heads y x"]:
+        """Every head's attention to the image as it is, averaged over the positions."""
         maps = self._summary[0]
         return maps.reshape(*maps.shape[:2], *self._replay.grid).copy()
 
-    def weights(self) -> Float[np.ndarray, "rows layers heads positions"]:
-        """Each row's whole attention, by the position of the key, and 0 past what it saw.
+    def weights(self) -> Float[np.ndarray, "names layers heads keys"]:
+        """The whole attention, by the position of the key, and 0 past what was seen.
 
-        A block's own six rows take the positions from the last token before it onwards.
+        A block's own six tokens take the positions from the last token before it onwards.
         """
-        rows = [weights for _, weights in self._each_row()]
-        longest = max(row.shape[-1] for row in rows)
-        return np.stack([np.pad(r, [(0, 0), (0, 0), (0, longest - r.shape[-1])]) for r in rows])
+        each = [self._replay.weights(source) for source in self._sources.values()]
+        longest = max(weights.shape[-1] for weights in each)
+        return np.stack([np.pad(w, [(0, 0), (0, 0), (0, longest - w.shape[-1])]) for w in each])
 
     def shares(self, layer: int | None = None, head: int | None = None) -> dict[str, float]:
         """How the attention divides, as a plain mean over the heads chosen.
 
-        `answer` is the answer so far, `own` the row itself or its block, `sink` the first token,
+        `answer` is the answer so far, `own` the position itself or its block, `sink` the first token,
         and `prompt` the rest of the text.
         """
         shares = of_heads(self._summary[1], layer, head).mean(axis=0)
@@ -90,17 +90,17 @@ class Gaze:
         corners = self.place.reshape(-1, 2) / self.image.size
         return self._summary[0] @ coverage(corners, self._replay.grid).ravel()
 
-    def distributions(self) -> Float[np.ndarray, "rows 1001"]:
-        """Each row's probabilities of <0> to <1000>, before any sampling filter.
+    def distributions(self) -> Float[np.ndarray, "names 1001"]:
+        """Each position's probabilities of <0> to <1000>, before any sampling filter.
 
-        What a row lacks to 1 went to tokens that are no coordinates.
+        What their sum lacks to 1 went to tokens that are no coordinates.
         """
         return self._distributions.copy()
 
     def plot(
         self, layer: int | None = None, head: int | None = None, pooling: Pooling = "consensus"
     ) -> "Figure":
-        """The heatmap over the picture and, if there are several rows, each row's beside it."""
+        """The heatmap over the image, beside each position's own if there are several."""
         titled = [(self.label, self), *((name, self[name]) for name in self.names)]
         titled = titled if len(self.names) > 1 else titled[:1]
         panels = [gaze._panel(title, layer, head, pooling) for title, gaze in titled]
@@ -120,33 +120,22 @@ class Gaze:
         heat = self.heatmap(layer, head, pooling)
         return figures.Panel(title, heat, self.place, self.shares(layer, head))
 
-    @property
-    def _segments(self) -> list[Segment]:
-        return list(dict.fromkeys(segment for segment, _ in self._rows.values()))
-
-    def _each_row(self) -> list[tuple[Segment, Float[np.ndarray, "layers heads keys"]]]:
-        self._replay.prepare(self._segments)
-        weights = {segment: self._replay.weights(segment) for segment in self._segments}
-        return [(segment, weights[segment][:, :, row]) for segment, row in self._rows.values()]
-
     @cached_property
     def _summary(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each layer and head: the attention to each picture token, and to each of `PARTS`."""
-        picture, maps, shares = self._replay.picture, [], []
-        for segment, weights in self._each_row():
+        """For each layer and head: the attention to each image token, and to each of `PARTS`."""
+        image, maps, shares = self._replay.image_slots, [], []
+        for source in self._sources.values():
+            weights = self._replay.weights(source)
             part = np.full(weights.shape[-1], "prompt", object)
-            part[0], part[picture] = "sink", "picture"
+            part[0], part[image] = "sink", "picture"
             part[self._replay.prompt_length :] = "answer"
-            part[segment.length - 1 :] = "own"
-            maps.append(weights[..., picture])
+            part[source.position :] = "own"
+            maps.append(weights[..., image])
             shares.append(weights @ (part[:, None] == PARTS).astype(np.float32))
         return np.mean(maps, axis=0), np.mean(shares, axis=0)
 
     @cached_property
     def _distributions(self) -> np.ndarray:
-        ids = self._replay.config.tokens
-        self._replay.prepare(self._segments)
-        logits = {segment: self._replay.logits(segment) for segment in self._segments}
-        rows = np.stack([logits[segment][row] for segment, row in self._rows.values()])
-        odds = np.exp(rows - rows.max(axis=1, keepdims=True))
+        ids, logits = self._replay.config.tokens, self._replay.logits(self._sources.values())
+        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         return odds[:, ids.coord_start : ids.coord_end + 1] / odds.sum(axis=1, keepdims=True)

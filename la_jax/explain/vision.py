@@ -1,7 +1,7 @@
 """MoonViT's attention among the patches.
 
 At 4,096 patches one layer's weights would take 1 GB, and all layers' queries and keys another. So
-weights are made for a few rows at a time, and queries and keys are kept for a run of layers only.
+weights are made for a few patches at a time, and queries and keys are kept for some layers only.
 """
 
 import math
@@ -14,14 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from la_jax.config import VisionConfig
 from la_jax.errors import OptionError
 from la_jax.explain.arguments import checked_index, figures
-from la_jax.explain.capture import Tower, on_host
+from la_jax.explain.capture import on_host
 from la_jax.explain.pooling import normalised
-from la_jax.ops.api import operand_type
-from la_jax.ops.masks import sees
-from la_jax.ops.reference import attention_weights
+from la_jax.explain.tower import Tower
+from la_jax.explain.weights import Weights
+from la_jax.runtime.definition import program
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +28,8 @@ if TYPE_CHECKING:
 Patch = tuple[int, int]  # row and column
 
 _KEPT_BYTES = 2**28  # of queries and keys: all the real model's layers up to 1,024 patches
-_TILE = 64  # rows of weights at a time
+_MOST_PARTS = 4  # each part of the layers costs a compilation, and a run of the tower up to it
+_TILE = 64  # patches whose weights are made at a time
 
 
 class VisionAttention:
@@ -39,26 +39,24 @@ class VisionAttention:
     """
 
     def __init__(self, tower: Tower) -> None:
-        self.image = tower.image
-        self.grid = int(tower.grid[0]), int(tower.grid[1])
-        self._tower, self._config, self._count = tower, tower.config, int(tower.grid.prod())
-        self._inputs: dict[int, Array] = {}  # to the first layer of each run
-        self._run: dict[int, tuple[Array, Array]] = {}  # queries and keys, by layer
+        self.image, self.grid = tower.image, tower.grid
+        self._tower, self._config, self._count = tower, tower.config, math.prod(tower.grid)
+        self._kept: dict[int, Weights | None] = {}  # by layer
 
     def patch_at(self, x: float, y: float) -> Patch:
-        """The patch that holds this pixel of the original picture."""
-        (width, height), (rows, columns) = self.image.size, self.grid
+        """The patch that holds this pixel of the original image."""
+        (width, height), (down, across) = self.image.size, self.grid
         if not (0 <= x <= width and 0 <= y <= height):
-            raise OptionError(f"({x}, {y}) is outside the picture: it is {width}x{height}.")
-        return min(int(y / height * rows), rows - 1), min(int(x / width * columns), columns - 1)
+            raise OptionError(f"({x}, {y}) is outside the image: it is {width}x{height}.")
+        return min(int(y / height * down), down - 1), min(int(x / width * across), across - 1)
 
-    def maps(self, patch: Patch) -> Float[np.ndarray, "layers heads rows columns"]:
+    def maps(self, patch: Patch) -> Float[np.ndarray, "layers heads y x"]:
         """Every head's attention from this patch."""
         return np.stack([self._maps(patch, layer) for layer in range(self._config.layers)])
 
     def heatmap(
         self, patch: Patch, layer: int | None = None, head: int | None = None
-    ) -> Float[np.ndarray, "rows columns"]:
+    ) -> Float[np.ndarray, "y x"]:
         """The attention from this patch. Leave `layer` or `head` out for the mean over them."""
         if layer is None:
             maps = self.maps(patch).mean(axis=0)
@@ -66,17 +64,17 @@ class VisionAttention:
             maps = self._maps(patch, checked_index("layer", layer, self._config.layers))
         return maps.mean(axis=0) if head is None else maps[checked_index("head", head, len(maps))]
 
-    def rollout(self, patch: Patch) -> Float[np.ndarray, "rows columns"]:
+    def rollout(self, patch: Patch) -> Float[np.ndarray, "y x"]:
         """How much each input patch flows into this one through all the layers.
 
         Abnar and Zuidema's rollout: a layer counts as half its mean head and half the identity.
         """
-        flow = (np.arange(len(self._tower.stem["embedded"])) == self._index(patch)).astype(
-            np.float32
-        )
+        flow = np.zeros(self._tower.padded_patches, np.float32)
+        flow[self._index(patch)] = 1
         for layer in reversed(range(self._config.layers)):
-            drawn = _drawn_from(self._config, *self._layer(layer), self._count, flow)
-            flow = (flow + on_host(drawn)) / 2
+            if (weights := self._layer(layer)) is not None:
+                drawn = _drawn_from(self._tower.definition, weights, self._count, flow)
+                flow = (flow + on_host(drawn)) / 2
         return normalised(flow[: self._count]).reshape(self.grid)
 
     def distances(self) -> Float[np.ndarray, "layers heads"]:
@@ -104,13 +102,13 @@ class VisionAttention:
         return figures.distances(self.distances())
 
     def place_of(self, patch: Patch) -> np.ndarray:
-        """The patch's x1, y1, x2, y2 in pixels of the original picture."""
+        """The patch's x1, y1, x2, y2 in pixels of the original image."""
         row, column = divmod(self._index(patch), self.grid[1])
         size = np.divide(self.image.size, self.grid[::-1])
         return (np.array([[column, row], [column + 1, row + 1]]) * size).ravel()
 
     def __repr__(self) -> str:
-        return f"<VisionAttention: {self.grid[0]} rows of {self.grid[1]} patches>"
+        return f"<VisionAttention: {self.grid[1]}x{self.grid[0]} patches>"
 
     def _rollout_of_others(self, patch: Patch) -> np.ndarray:
         """For display: the residual path would outshine everything else."""
@@ -126,83 +124,67 @@ class VisionAttention:
         )
         return row * self.grid[1] + column
 
-    def _maps(self, patch: Patch, layer: int) -> Float[np.ndarray, "heads rows columns"]:
-        index = self._index(patch)
-        weights = _from_patch(self._config, *self._layer(layer), self._count, index)
-        return np.array(weights)[:, : self._count].reshape(-1, *self.grid)
+    def _maps(self, patch: Patch, layer: int) -> Float[np.ndarray, "heads y x"]:
+        index, weights = self._index(patch), self._layer(layer)
+        if weights is None:
+            return np.zeros((self._config.heads, *self.grid), np.float32)
+        found = np.array(_from_patch(self._tower.definition, weights, index))
+        return found[:, : self._count].reshape(-1, *self.grid)
 
     @cached_property
     def _distances(self) -> np.ndarray:
-        grid, layers = self._tower.grid, range(self._config.layers)
-        return np.stack([_mean_distance(self._config, *self._layer(each), grid) for each in layers])
+        distances = np.zeros((self._config.layers, self._config.heads), np.float32)
+        for layer in range(self._config.layers):
+            if (weights := self._layer(layer)) is not None:
+                distances[layer] = _mean_distance(
+                    self._tower.definition, weights, np.array(self.grid)
+                )
+        return distances
 
-    def _layer(self, layer: int) -> tuple[Array, Array]:
-        if layer not in self._run:
-            embedded = self._inputs.setdefault(0, self._tower.stem["embedded"])
-            # Runs that are too short would need more memory for their inputs than they save.
-            span = max(
-                _KEPT_BYTES // (2 * embedded.nbytes), math.isqrt(self._config.layers // 2), 1
+    def _layer(self, layer: int) -> Weights | None:
+        if layer not in self._kept:
+            layers, layer_bytes = (
+                self._config.layers,
+                8 * self._tower.padded_patches * self._config.width,
             )
-            first, self._run = layer - layer % span, {}
-            start = max(known for known in self._inputs if known <= first)
-            blocks = self._tower.blocks(start, self._inputs[start])
-            for index, named in zip(range(start, first + span), blocks, strict=False):
-                if index >= first:
-                    self._run[index] = named["queries"], named["keys"]
-                if (index + 1) % span == 0:
-                    self._inputs[index + 1] = named[""]
-        return self._run[layer]
+            span = max(_KEPT_BYTES // layer_bytes, math.ceil(layers / _MOST_PARTS))
+            first, self._kept = layer - layer % span, {}
+            self._kept = self._tower.attention(range(layers)[first : first + span])
+        return self._kept[layer]
 
 
-def _weights(
-    config: VisionConfig, queries: Array, keys: Array, count: Array
-) -> Float[Array, "heads rows patches"]:
-    visible = sees(jnp.full(len(queries), count))
-    return attention_weights(queries, keys, visible, operand_type(config.backend))
+@program()
+def _from_patch(_: object, weights: Weights, index: Array) -> Float[Array, "heads patches"]:
+    return weights.of(index[None])[:, 0]
 
 
-@jax.jit(static_argnums=0)
-def _from_patch(
-    config: VisionConfig, queries: Array, keys: Array, count: Array, index: Array
-) -> Float[Array, "heads patches"]:
-    return _weights(config, queries[index][None], keys, count)[:, 0]
+def _sum_over_tiles(weights: Weights, count: Array, term: Callable[[Array, Array], Array]) -> Array:
+    """The sum of `term(weights, patches)` over tiles of patches. Padding has weights of 0."""
 
+    def of_tile(patches: Array) -> Array:
+        return term(
+            weights.of(jnp.minimum(patches, count - 1)) * (patches < count)[:, None], patches
+        )
 
-def _sum_over_tiles(
-    config: VisionConfig,
-    queries: Array,
-    keys: Array,
-    count: Array,
-    term: Callable[[Array, Array], Array],
-) -> Array:
-    """The sum of `term(weights, rows)` over tiles of rows, with the padding's weights at 0."""
-
-    def of_tile(rows: Array) -> Array:
-        weights = _weights(config, jnp.take(queries, rows, axis=0, mode="clip"), keys, count)
-        return term(weights * (rows < count)[:, None], rows)
-
-    tiles = jnp.arange(-(-len(queries) // _TILE) * _TILE).reshape(-1, _TILE)
+    tiles = jnp.arange(-(-weights.tokens // _TILE) * _TILE).reshape(-1, _TILE)
     return jax.lax.map(of_tile, tiles).sum(axis=0)
 
 
-@jax.jit(static_argnums=0)
-def _drawn_from(
-    config: VisionConfig, queries: Array, keys: Array, count: Array, flow: Array
-) -> Float[Array, " patches"]:
+@program()
+def _drawn_from(_: object, weights: Weights, count: Array, flow: Array) -> Float[Array, " patches"]:
     """`flow @ weights`, for the mean of the heads."""
 
-    def term(weights: Array, rows: Array) -> Array:
-        return (jnp.take(flow, rows, mode="clip")[:, None] * weights.mean(axis=0)).sum(axis=0)
+    def term(tile: Array, patches: Array) -> Array:
+        return (jnp.take(flow, patches, mode="clip")[:, None] * tile.mean(axis=0)).sum(axis=0)
 
-    return _sum_over_tiles(config, queries, keys, count, term)
+    return _sum_over_tiles(weights, count, term)
 
 
-@jax.jit(static_argnums=0)
-def _mean_distance(
-    config: VisionConfig, queries: Array, keys: Array, grid: Array
-) -> Float[Array, " heads"]:
-    def term(weights: Array, rows: Array) -> Array:
-        here, there = jnp.divmod(rows[:, None], grid[1]), jnp.divmod(jnp.arange(len(keys)), grid[1])
-        return (weights * jnp.hypot(here[0] - there[0], here[1] - there[1])).sum(axis=(1, 2))
+@program()
+def _mean_distance(_: object, weights: Weights, grid: Array) -> Float[Array, " heads"]:
+    def term(tile: Array, patches: Array) -> Array:
+        here = jnp.divmod(patches[:, None], grid[1])
+        there = jnp.divmod(jnp.arange(weights.tokens), grid[1])
+        return (tile * jnp.hypot(here[0] - there[0], here[1] - there[1])).sum(axis=(1, 2))
 
-    return _sum_over_tiles(config, queries, keys, grid.prod(), term) / grid.prod()
+    return _sum_over_tiles(weights, grid.prod(), term) / grid.prod()

@@ -101,7 +101,7 @@ def _content(explanation: "Explanation") -> dict[str, Any]:
             {
                 "label": item.label,
                 "place": (item.place.reshape(-1, 2) / image.size).ravel().tolist(),
-                "rows": item.rows,
+                "rows": item.names,
                 "tokens": list(item.tokens),
             }
             for item in explanation._items

@@ -1,1 +1,11 @@
-"""The Flax modules. They see one picture and one sequence; `jax.vmap` makes batches."""
+"""The Flax modules. They see one image and one sequence; `jax.vmap` makes batches.
+
+Start from `composite.py`. `ops/__init__.py` has the legend of the axis names.
+"""
+
+import jax
+
+from la_jax import edits
+from la_jax.model import composite, layers, moonvit, projector, qwen2
+
+edits.watch(composite, layers, moonvit, projector, qwen2, jax.nn)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from la_jax.config import Backend
-from la_jax.ops.api import matmul
+from la_jax.ops import api as ops
+from la_jax.ops.masks import Mask
 from la_jax.ops.weights import Weight
 
 
@@ -26,7 +27,7 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        y = matmul(x, matrix(self, "weight", (self.outputs, x.shape[-1])), self.backend)
+        y = ops.matmul(x, matrix(self, "weight", (self.outputs, x.shape[-1])), self.backend)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.outputs,))
         return y
@@ -54,20 +55,36 @@ def _unit_rms(x: Array, eps: float) -> Array:
     return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + eps)
 
 
-class Turn(NamedTuple):
-    """The angles of a rotary embedding, one for each pair of channels."""
+class DotProductAttention(nn.Module):
+    """Each head's mixture of the values. Both towers call it `heads`, and `explain` watches it.
 
-    cos: Float[Array, "rows 1 pairs"]
-    sin: Float[Array, "rows 1 pairs"]
+    The formula is `attention_weights` in ops/reference.py. Several heads may share a key head.
+    """
+
+    backend: Backend
+
+    def __call__(
+        self,
+        queries: Float[Array, "tokens heads size"],
+        keys: Float[Array, "slots kv_heads size"],
+        values: Float[Array, "slots kv_heads size"],
+        mask: Mask,
+    ) -> Float[Array, "tokens heads size"]:
+        return ops.attention(queries, keys, values, mask, self.backend)
+
+
+class RoPE(NamedTuple):
+    """A rotary position embedding: an angle for each token and each pair of channels."""
+
+    cos: Float[Array, "tokens 1 pairs"]
+    sin: Float[Array, "tokens 1 pairs"]
 
     @classmethod
-    def by(cls, angles: Float[Array, "rows 1 pairs"]) -> "Turn":
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        one = cos**2 + sin**2  # XLA would recompute a bare sine in every layer, but not a quotient
-        return cls(cos / one, sin / one)
+    def of(cls, angles: Float[Array, "tokens pairs"]) -> "RoPE":
+        return cls(*ops.cos_and_sin(angles[:, None]))
 
     def rotate(self, pairs: Array, axis: int) -> Array:
-        """Turn each pair (a, b), which lies along the negative `axis`, as a point of the plane."""
+        """Rotate each pair (a, b), which lies along the negative `axis`, as a point of a plane."""
         cos, sin = (jnp.expand_dims(part, axis) for part in self)
         signs = jnp.array([-1.0, 1.0]).reshape(2, *[1] * (-1 - axis))
         return pairs * cos + signs * jnp.flip(pairs, axis) * sin

@@ -15,8 +15,8 @@ class Projector(nn.Module):
 
     @nn.compact
     def __call__(
-        self, features: Float[Array, "rows vision_width"], grid: Grid
-    ) -> Float[Array, "tokens width"]:
+        self, features: Float[Array, "patches vision_width"], grid: Grid
+    ) -> Float[Array, "image_tokens width"]:
         vision, width = self.config.vision, self.config.language.width
         x = LayerNorm(vision.norm_eps, name="norm")(merge(features, grid, vision.merge_size))
         x = jax.nn.gelu(Linear(width, vision.backend, name="fc0")(x), approximate=False)
@@ -24,12 +24,12 @@ class Projector(nn.Module):
 
 
 def merge(
-    features: Float[Array, "rows width"], grid: Grid, side: int
-) -> Float[Array, "tokens merged_width"]:
+    features: Float[Array, "patches width"], grid: Grid, side: int
+) -> Float[Array, "image_tokens merged_width"]:
     """Join the patches of each group in reading order. A gather, because the grid is traced."""
-    columns = grid[1]
-    row, column = jnp.divmod(jnp.arange(len(features) // side**2), columns // side)
-    corner = side * (row * columns + column)
+    grid_width = grid[1]
+    y, x = jnp.divmod(jnp.arange(len(features) // side**2), grid_width // side)
+    corner = side * (y * grid_width + x)
     down, across = jnp.divmod(jnp.arange(side**2), side)
-    members = corner[:, None] + down * columns + across
+    members = corner[:, None] + down * grid_width + across
     return jnp.take(features, members, axis=0, mode="clip").reshape(len(corner), -1)

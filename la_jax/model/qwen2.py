@@ -1,4 +1,4 @@
-"""Qwen2, the language model. Positions and masks are inputs, because block decoding bends both."""
+"""Qwen2, the language model. Positions and masks are inputs, because block decoding sets both."""
 
 from typing import NamedTuple
 
@@ -6,16 +6,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from einops import rearrange
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from la_jax.config import LanguageConfig
-from la_jax.model.layers import Linear, RMSNorm, Turn, matrix
-from la_jax.model.repeating import call_repeated
-from la_jax.ops.api import attention, operand_type
-from la_jax.ops.masks import SpanMask, causal, for_rows, zero_padding
+from la_jax.model.layers import DotProductAttention, Linear, RMSNorm, RoPE, matrix
+from la_jax.ops import api as ops
+from la_jax.ops.masks import SpanMask, causal, zero_padding
+from la_jax.ops.repeating import call_layer
 from la_jax.ops.weights import take_rows
 
-Hidden = Float[Array, "rows width"]
+Hidden = Float[Array, "tokens width"]
 
 
 class LayerCache(NamedTuple):
@@ -23,19 +24,19 @@ class LayerCache(NamedTuple):
     values: Float[Array, "slots kv_heads size"]
 
 
-Cache = tuple[LayerCache, ...]  # one for each layer
+KVCache = tuple[LayerCache, ...]
 
 
 class Placement(NamedTuple):
-    """Where the rows stand: the same for every layer."""
+    """Where the tokens stand and what they see. It is the same for every layer."""
 
-    turn: Turn
-    visible: SpanMask
-    first_slot: Int[Array, ""] | int
+    rope: RoPE
+    mask: SpanMask
+    first_slot: Int[Array, ""]
 
 
-def empty_cache(config: LanguageConfig, slots: int) -> Cache:
-    shape, dtype = (slots, config.kv_heads, config.head_size), operand_type(config.backend)
+def empty_cache(config: LanguageConfig, slots: int) -> KVCache:
+    shape, dtype = (slots, config.kv_heads, config.head_size), ops.operand_type(config.backend)
     return tuple(
         LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.layers)
     )
@@ -47,36 +48,41 @@ class Qwen2(nn.Module):
     def setup(self) -> None:
         config = self.config
         self.embedding = matrix(self, "embedding", (config.vocab_size, config.width))
-        self.layer = [Layer(config) for _ in range(config.layers)]
+        self.layer = [self.make_layer(index, f"layer_{index}") for index in range(config.layers)]
         self.final_norm = RMSNorm(config.norm_eps)
         self.head = Linear(config.vocab_size, config.backend, use_bias=False)
 
-    def embed(self, token_ids: Int[Array, " rows"]) -> Hidden:
+    @nn.nowrap
+    def make_layer(self, index: int, name: str) -> nn.Module:
+        """Override this to put another class at some index."""
+        return Layer(self.config, name=name)
+
+    def embed(self, token_ids: Int[Array, " tokens"]) -> Hidden:
         return take_rows(self.embedding, token_ids)
 
     def __call__(
         self,
         x: Hidden,
-        cache: Cache | None = None,
-        first_slot: Int[Array, ""] | int = 0,
-        positions: Int[Array, " rows"] | None = None,
+        cache: KVCache | None = None,
+        first_slot: ArrayLike = 0,
+        positions: Int[Array, " tokens"] | None = None,
         visible: SpanMask | None = None,
-    ) -> tuple[Hidden, Cache]:
-        """Run embedded rows, writing their keys and values to the cache from `first_slot` on.
+    ) -> tuple[Hidden, KVCache]:
+        """Run embedded tokens, writing their keys and values to the cache from `first_slot` on.
 
-        By default the cache holds just these rows, a row's position is its slot, and attention
-        is causal. Rows that see nothing are padding, and their results mean nothing.
+        By default the cache holds just these tokens, a token's position is its slot, and the mask
+        `visible` is causal. Tokens that see nothing are padding, and their results mean nothing.
         """
-        config, slots = self.config, first_slot + jnp.arange(len(x))
+        config, slots = self.config, jnp.arange(len(x)) + first_slot
         frequencies = config.rope_base ** -(jnp.arange(0, config.head_size, 2) / config.head_size)
-        angles = jnp.outer(slots if positions is None else positions, frequencies)[:, None]
-        visible = causal(slots) if visible is None else visible
-        placement = Placement(Turn.by(angles), visible, first_slot)
-        x = zero_padding(x, for_rows(visible, len(x)))  # no bias reaches x, so they stay zeros
+        rope = RoPE.of(jnp.outer(slots if positions is None else positions, frequencies))
+        at = Placement(rope, causal(slots) if visible is None else visible, jnp.asarray(first_slot))
+        x = zero_padding(x, at.mask)
+        self.sow("intermediates", "embedded", x)
 
         updated = []
         for layer, past in zip(self.layer, cache or empty_cache(config, len(x)), strict=True):
-            x, past = call_repeated(layer, x, past, placement)
+            x, past = call_layer(layer, x, past, at)
             updated.append(past)
         return self.final_norm(x), tuple(updated)
 
@@ -105,17 +111,18 @@ class Attention(nn.Module):
 
         def project(name: str, heads: int) -> Array:
             linear = Linear(heads * config.head_size, config.backend, config.qkv_bias, name=name)
-            return rearrange(linear(x), "rows (heads size) -> rows heads size", heads=heads)
+            return rearrange(linear(x), "tokens (heads size) -> tokens heads size", heads=heads)
 
         def write(old: Array, new: Array) -> Array:
             return jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), at.first_slot, 0)
 
-        q = rotate_halves(project("q", config.heads), at)
-        keys = write(past.keys, rotate_halves(project("k", config.kv_heads), at))
+        q = rotate_halves(project("q", config.heads), at.rope)
+        keys = write(past.keys, rotate_halves(project("k", config.kv_heads), at.rope))
         values = write(past.values, project("v", config.kv_heads))
         self.sow("intermediates", "queries", q)
-        mixed = attention(q, keys, values, at.visible, config.backend)
-        mixed = rearrange(mixed, "rows heads size -> rows (heads size)")
+        mixed = DotProductAttention(config.backend, name="heads")(q, keys, values, at.mask)
+        # A softmax over no keys may be NaN, which the cache would spread to the other tokens.
+        mixed = zero_padding(mixed.reshape(len(x), -1), at.mask)
         out = Linear(config.width, config.backend, use_bias=False, name="o")(mixed)
         return out, LayerCache(keys, values)
 
@@ -135,8 +142,8 @@ class MLP(nn.Module):
 
 
 def rotate_halves(
-    x: Float[Array, "rows heads size"], at: Placement
-) -> Float[Array, "rows heads size"]:
-    """The rotary embedding: channel c of the first half pairs with channel c of the second."""
-    halves = rearrange(x, "rows heads (two half) -> rows heads two half", two=2)
-    return at.turn.rotate(halves, axis=-2).reshape(x.shape)
+    x: Float[Array, "tokens heads size"], rope: RoPE
+) -> Float[Array, "tokens heads size"]:
+    """Rotate channel c of the first half together with channel c of the second."""
+    halves = rearrange(x, "tokens heads (two half) -> tokens heads two half", two=2)
+    return rope.rotate(halves, axis=-2).reshape(x.shape)

@@ -1,9 +1,15 @@
-"""The two heavy operations, and the only code that knows how weights are stored.
+"""The heavy operations on each back end, and the only code that knows how weights are stored.
 
 Axis names in the shape annotations, here and in `model/`:
 
-    rows      tokens or patches going through a layer     slots     places in the key/value cache
-    width     channels of the residual stream             heads     query heads
-    inputs    channels into a matmul                      kv_heads  key/value heads
-    outputs   channels out of it                          size      channels of one head
+    tokens    the sequence that goes through a layer      slots     places in the key/value cache
+    patches   the same, in the vision tower               heads     query heads
+    width     channels of the residual stream             kv_heads  key/value heads
+    inputs    channels into a matmul                      size      channels of one head
+    outputs   channels out of a matmul                    pixels    the values of one patch
 """
+
+from la_jax import edits
+from la_jax.ops import api, bicubic, dequantize, masks, reference, weights
+
+edits.watch(api, bicubic, dequantize, masks, reference, weights)

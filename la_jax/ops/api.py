@@ -1,15 +1,19 @@
-"""`matmul` and `attention` on any back end, under `jit`, `vmap` and `grad`."""
+"""`matmul` and `attention` on any back end, under every transformation of JAX."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float
 
+from la_jax import edits
 from la_jax.config import Backend
 from la_jax.ops import cudnn, native, reference
-from la_jax.ops.masks import SpanMask, for_rows
+from la_jax.ops.derivatives import linear_map
+from la_jax.ops.masks import Mask, per_token
+from la_jax.ops.pins import kernels_match
 from la_jax.ops.weights import Adapted, Packed, Weight
 
 
@@ -29,61 +33,82 @@ def matmul(
         return reference.contract("...i,oi->...o", x, weight, operand_type(backend))
     if x.shape[-1] != weight.shape[1]:
         raise ValueError(f"cannot multiply {x.shape} by the transpose of {weight.shape}")
-    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    return _packed_matmul(backend, rows, weight).reshape(*x.shape[:-1], weight.shape[0])
+    tokens = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    y = _traced_once(_packed_matmul)(backend, tokens, weight)
+    return y.reshape(*x.shape[:-1], weight.shape[0])
 
 
 def attention(
-    queries: Float[Array, "rows heads size"],
+    queries: Float[Array, "tokens heads size"],
     keys: Float[Array, "slots kv_heads size"],
     values: Float[Array, "slots kv_heads size"],
-    visible: SpanMask | Int[Array, ""],
+    mask: Mask,
     backend: Backend,
-) -> Float[Array, "rows heads size"]:
-    """Scaled dot-product attention. A scalar `visible` shows every row that many keys."""
-    fused = {
-        "native": queries.shape[-1] <= native.MAX_HEAD_SIZE,
-        "cudnn": len(queries) >= cudnn.MIN_ROWS,
-    }
-    run = _fused_attention if fused.get(backend) else _portable_attention
-    return run(backend, queries, keys, values, visible)
+) -> Float[Array, "tokens heads size"]:
+    """Scaled dot-product attention, by a fused kernel where one computes the reference's result."""
+    return _traced_once(_attention)(backend, queries, keys, values, mask)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def skip_padding(
+    x: Float[Array, "tokens width"], is_used: Bool[Array, " tokens"], backend: Backend
+) -> Float[Array, "tokens width"]:
+    """`x` as a matmul's input, where the results of unused tokens do not matter."""
+    # The native kernels leave out tokens that are all zeros. Others would only pay for the copy.
+    return jnp.where(is_used[:, None], x, 0) if backend == "native" else x
+
+
+def cos_and_sin(angles: Array) -> tuple[Array, Array]:
+    """Computed once, however many layers read them."""
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    one = cos**2 + sin**2  # XLA would recompute a bare sine in every layer, but not a quotient
+    return cos / one, sin / one
+
+
+def _traced_once(operation: Callable[..., Array]) -> Callable[..., Array]:
+    """Calls with equal shapes share a trace, unless the code is patched."""
+    return operation if edits.patches() else jax.jit(operation, static_argnums=0)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _packed_matmul(backend: Backend, x: Array, weight: Packed) -> Array:
-    if backend == "native" and weight.format in native.FORMATS:
+    if backend == "native" and weight.format in native.FORMATS and kernels_match("matmul"):
         return native.matmul(x, weight)
     return reference.matmul(x, weight, operand_type(backend))
 
 
-# The backward pass decodes the weight again. Plain `grad` would keep every widened tile.
-_packed_matmul.defvjp(
-    lambda backend, x, weight: (_packed_matmul(backend, x, weight), weight),
-    lambda backend, weight, y: (
-        reference.matmul_transposed(y, weight, operand_type(backend)),
-        None,
-    ),
-)
+@_packed_matmul.defjvp
+def _packed_matmul_jvp(backend: Backend, inputs: Any, tangents: Any) -> tuple[Array, Array]:
+    """Derivatives decode the weight again. Plain `grad` would keep every decoded tile."""
+    dtype = operand_type(backend)
+    tangent = linear_map(
+        lambda weight, x: reference.matmul(x, weight, dtype),
+        lambda weight, y: reference.matmul_transposed(y, weight, dtype),
+        inputs[1],
+        tangents[0],
+    )
+    return _packed_matmul(backend, *inputs), tangent
 
 
-def _portable_attention(backend: Backend, q: Array, k: Array, v: Array, visible: Array) -> Array:
-    return reference.attention(q, k, v, for_rows(visible, len(q)), operand_type(backend))
+def _attention(backend: Backend, q: Array, k: Array, v: Array, mask: Array) -> Array:
+    fits = {"native": q.shape[-1] <= native.MAX_HEAD_SIZE, "cudnn": len(q) >= cudnn.MIN_TOKENS}
+    fused = fits.get(backend) and kernels_match("attention")
+    return (_fused_attention if fused else _reference_attention)(backend, q, k, v, mask)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fused_attention(backend: Backend, q: Array, k: Array, v: Array, visible: Array) -> Array:
+def _reference_attention(backend: Backend, q: Array, k: Array, v: Array, mask: Array) -> Array:
+    return reference.attention(q, k, v, per_token(mask, len(q)), operand_type(backend))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fused_attention(backend: Backend, q: Array, k: Array, v: Array, mask: Array) -> Array:
     if backend == "cudnn":
-        return cudnn.attention(q, k, v, visible)
-    return native.attention(q, k, v, for_rows(visible, len(q)))
+        return cudnn.attention(q, k, v, mask)
+    return native.attention(q, k, v, per_token(mask, len(q)))
 
 
-def _attention_backward(backend: Backend, inputs: tuple[Array, ...], y: Array) -> tuple[Any, ...]:
-    """Fused kernels have no derivative, so take the reference path's."""
-    *qkv, visible = inputs
-    _, pull_back = jax.vjp(partial(_portable_attention, backend, visible=visible), *qkv)
-    return (*pull_back(y), None)
-
-
-_fused_attention.defvjp(
-    lambda backend, *inputs: (_fused_attention(backend, *inputs), inputs), _attention_backward
-)
+@_fused_attention.defjvp
+def _fused_attention_jvp(backend: Backend, inputs: Any, tangents: Any) -> tuple[Array, Array]:
+    """Fused kernels have no derivative, so take the reference's."""
+    *qkv, mask = inputs
+    plain = jax.checkpoint(lambda q, k, v: _reference_attention(backend, q, k, v, mask))
+    return _fused_attention(backend, *inputs), jax.jvp(plain, qkv, list(tangents[:3]))[1]

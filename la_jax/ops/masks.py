@@ -1,41 +1,46 @@
-"""Attention masks in three numbers per row, so that they take linear memory.
+"""Attention masks in three numbers for each token, so that they take linear memory.
 
-A row `(prefix, start, end)` sees the keys before `prefix`, and those from `start` up to `end`.
-A row that sees nothing is padding.
+A token with `(prefix, start, end)` sees the keys before `prefix`, and those from `start` up to
+`end`. A token that sees nothing is padding. A scalar mask shows every token that many keys.
 """
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-SpanMask = Int[Array, "rows 3"]
+SpanMask = Int[Array, "tokens 3"]
+Mask = SpanMask | Int[Array, ""]
 
 
-def sees(prefix: ArrayLike, start: ArrayLike = 0, end: ArrayLike = 0) -> SpanMask:
+def span_mask(prefix: ArrayLike, start: ArrayLike = 0, end: ArrayLike = 0) -> SpanMask:
     return jnp.stack(jnp.broadcast_arrays(prefix, start, end), axis=-1).astype(jnp.int32)
 
 
-def for_rows(visible: SpanMask | Int[Array, ""], rows: int) -> SpanMask:
-    """A scalar shows every row that many keys."""
-    return jnp.broadcast_to(sees(visible) if visible.ndim == 0 else visible, (rows, 3))
+def causal(slots: Int[Array, " tokens"], end: ArrayLike | None = None) -> SpanMask:
+    """Each token sees its own slot and all before it. Those from the slot `end` on are padding."""
+    mask = span_mask(slots + 1)
+    return mask if end is None else padding_unless(slots < end, mask)
 
 
-def causal(slots: Int[Array, " rows"]) -> SpanMask:
-    return sees(slots + 1)
+def padding_unless(is_used: ArrayLike, mask: SpanMask) -> SpanMask:
+    return jnp.where(jnp.expand_dims(is_used, -1), mask, 0)
 
 
-def only_for(visible: SpanMask, is_used: ArrayLike) -> SpanMask:
-    """The same mask, with the unused rows turned into padding."""
-    return jnp.where(jnp.expand_dims(is_used, -1), visible, 0)
+def per_token(mask: Mask, tokens: int) -> SpanMask:
+    return jnp.broadcast_to(span_mask(mask) if mask.ndim == 0 else mask, (tokens, 3))
 
 
-def zero_padding(x: Float[Array, "rows width"], visible: SpanMask) -> Float[Array, "rows width"]:
-    """`x` with zeros in its rows of padding, which the CPU kernels then skip."""
-    prefix, start, end = visible.T[..., None]
-    return jnp.where((prefix > 0) | (start < end), x, 0)
+def is_padding(mask: Mask, tokens: int) -> Bool[Array, " tokens"]:
+    prefix, start, end = per_token(mask, tokens).T
+    return (prefix <= 0) & (end <= start)
 
 
-def as_mask(visible: SpanMask, slots: int) -> Bool[Array, "rows slots"]:
-    prefix, start, end = visible.T[..., None]
+def zero_padding(x: Float[Array, "tokens width"], mask: Mask) -> Float[Array, "tokens width"]:
+    return jnp.where(is_padding(mask, len(x))[:, None], 0, x)
+
+
+def dense_mask(mask: Mask, tokens: int, slots: int) -> Bool[Array, "tokens slots"]:
+    """True where a token sees a slot."""
+    prefix, start, end = per_token(mask, tokens).T[..., None]
     slot = jnp.arange(slots)
     return (slot < prefix) | ((start <= slot) & (slot < end))

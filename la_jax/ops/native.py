@@ -63,8 +63,8 @@ def _library_path() -> Path:
 
 
 def matmul(
-    x: Float[Array, "rows inputs"], weight: Packed, instruction_set: str | None = None
-) -> Float[Array, "rows outputs"]:
+    x: Float[Array, "tokens inputs"], weight: Packed, instruction_set: str | None = None
+) -> Float[Array, "tokens outputs"]:
     @jax.custom_batching.custom_vmap
     def call(x: Array, data: Array) -> Array:
         out = jax.ShapeDtypeStruct((len(x), weight.shape[0]), jnp.float32)
@@ -78,7 +78,7 @@ def matmul(
 
     @call.def_vmap
     def batched(size: int, is_batched: list[bool], x: Array, data: Array) -> tuple[Array, bool]:
-        if not is_batched[1]:  # more rows for the same weights: read them once
+        if not is_batched[1]:  # more tokens for the same weights: read them once
             return call(x.reshape(-1, x.shape[-1]), data).reshape(*x.shape[:2], -1), True
         x = x if is_batched[0] else jnp.broadcast_to(x, (size, *x.shape))
         return lax.map(lambda pair: call(*pair), (x, data)), True
@@ -87,13 +87,13 @@ def matmul(
 
 
 def attention(
-    queries: Float[Array, "rows heads size"],
+    queries: Float[Array, "tokens heads size"],
     keys: Float[Array, "slots kv_heads size"],
     values: Float[Array, "slots kv_heads size"],
-    visible: SpanMask,
+    mask: SpanMask,
     instruction_set: str | None = None,
-) -> Float[Array, "rows heads size"]:
+) -> Float[Array, "tokens heads size"]:
     out = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
     call = jax.ffi.ffi_call("la_jax_attention", out, vmap_method="broadcast_all")
     instruction_set = instruction_set or support().instruction_sets[0]
-    return call(queries, keys, values, visible, instruction_set=instruction_set)
+    return call(queries, keys, values, mask, instruction_set=instruction_set)

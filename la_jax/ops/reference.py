@@ -2,6 +2,8 @@
 
 Both work a tile at a time, so that neither a widened matrix nor all the scores ever exist. A tile
 should fit the cache on a CPU, and keep the card busy on a GPU.
+
+An edit here takes effect in every precision: the kernels step aside, as `pins.py` describes.
 """
 
 from collections.abc import Callable
@@ -12,14 +14,14 @@ import jax
 import jax.numpy as jnp
 from einops import rearrange
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from la_jax.ops.masks import as_mask
+from la_jax.ops.masks import SpanMask, dense_mask
 from la_jax.ops.weights import Packed
 
 _GPU_TILE = 2**25  # elements
 _CPU_TILE = 2**20
-_CPU_TILE_FOR_FEW_ROWS = 2**17
+_CPU_TILE_FOR_FEW_TOKENS = 2**17
 
 
 def contract(spec: str, a: Array, b: Array, dtype: Any) -> Array:
@@ -30,30 +32,30 @@ def contract(spec: str, a: Array, b: Array, dtype: Any) -> Array:
 
 
 def matmul(
-    x: Float[Array, "rows inputs"], weight: Packed, dtype: Any
-) -> Float[Array, "rows outputs"]:
+    x: Float[Array, "tokens inputs"], weight: Packed, dtype: Any
+) -> Float[Array, "tokens outputs"]:
     def tiled(x: Array, weight: Packed, elements: int) -> Array:
         # Tied to x, the widening can't be moved out of the decoding loop or ahead of its layer.
         x, weight = lax.optimization_barrier((x, weight))
 
         def fill(out: Array, first: Array, tile: Array, _: Array) -> Array:
-            part = contract("ri,oi->ro", x, tile, dtype)
+            part = contract("ti,oi->to", x, tile, dtype)
             return lax.dynamic_update_slice_in_dim(out, part, first, axis=1)
 
         return _fold_tiles(fill, _zeros_after(x, weight.shape[0]), weight, elements)
 
-    return _per_platform(tiled, _CPU_TILE if len(x) > 16 else _CPU_TILE_FOR_FEW_ROWS, x, weight)
+    return _per_platform(tiled, _CPU_TILE if len(x) > 16 else _CPU_TILE_FOR_FEW_TOKENS, x, weight)
 
 
 def matmul_transposed(
-    y: Float[Array, "rows outputs"], weight: Packed, dtype: Any
-) -> Float[Array, "rows inputs"]:
+    y: Float[Array, "tokens outputs"], weight: Packed, dtype: Any
+) -> Float[Array, "tokens inputs"]:
     def tiled(y: Array, weight: Packed, elements: int) -> Array:
         y, weight = lax.optimization_barrier((y, weight))
 
         def add(total: Array, first: Array, tile: Array, is_new: Array) -> Array:
             columns = lax.dynamic_slice_in_dim(y, first, len(tile), axis=1)
-            return total + contract("ro,oi->ri", jnp.where(is_new, columns, 0), tile, dtype)
+            return total + contract("to,oi->ti", jnp.where(is_new, columns, 0), tile, dtype)
 
         return _fold_tiles(add, _zeros_after(y, weight.shape[1]), weight, elements)
 
@@ -61,52 +63,54 @@ def matmul_transposed(
 
 
 def attention_weights(
-    queries: Float[Array, "rows heads size"],
+    queries: Float[Array, "tokens heads size"],
     keys: Float[Array, "slots kv_heads size"],
-    visible: Int[Array, "rows 3"],
+    mask: SpanMask,
     dtype: Any = jnp.float32,
-) -> Float[Array, "heads rows slots"]:
-    grouped = rearrange(queries, "r (kv g) d -> r kv g d", kv=keys.shape[1])
-    scores = contract("rkgd,skd->kgrs", grouped, keys, dtype) * queries.shape[-1] ** -0.5
-    scores = jnp.where(as_mask(visible, len(keys)), scores, jnp.finfo(jnp.float32).min)
-    return rearrange(jax.nn.softmax(scores), "kv g r s -> (kv g) r s")
+) -> Float[Array, "heads tokens slots"]:
+    """It may get any subset of the tokens and heads, so tell a token's place from its mask."""
+    grouped = rearrange(queries, "t (kv g) d -> t kv g d", kv=keys.shape[1])
+    scores = contract("tkgd,skd->kgts", grouped, keys, dtype) * queries.shape[-1] ** -0.5
+    seen = dense_mask(mask, len(queries), len(keys))
+    scores = jnp.where(seen, scores, jnp.finfo(jnp.float32).min)
+    return rearrange(jax.nn.softmax(scores), "kv g t s -> (kv g) t s")
 
 
 def attention(
-    queries: Float[Array, "rows heads size"],
+    queries: Float[Array, "tokens heads size"],
     keys: Float[Array, "slots kv_heads size"],
     values: Float[Array, "slots kv_heads size"],
-    visible: Int[Array, "rows 3"],
+    mask: SpanMask,
     dtype: Any,
-) -> Float[Array, "rows heads size"]:
-    (rows, heads, _), (slots, kv_heads, _) = queries.shape, keys.shape
+) -> Float[Array, "tokens heads size"]:
+    (tokens, heads, _), (slots, kv_heads, _) = queries.shape, keys.shape
 
-    def whole(queries: Array, keys: Array, values: Array, visible: Array) -> Array:
-        weights = attention_weights(queries, keys, visible, dtype)
-        grouped = rearrange(weights, "(kv g) r s -> kv g r s", kv=keys.shape[1])
-        return contract("kgrs,skd->kgrd", grouped, values, dtype).transpose(2, 0, 1, 3)
+    def whole(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
+        weights = attention_weights(queries, keys, mask, dtype)
+        grouped = rearrange(weights, "(kv g) t s -> kv g t s", kv=keys.shape[1])
+        return contract("kgts,skd->kgtd", grouped, values, dtype).transpose(2, 0, 1, 3)
 
-    def tiled(queries: Array, keys: Array, values: Array, visible: Array, elements: int) -> Array:
-        if rows * heads * slots <= elements:
-            return whole(queries, keys, values, visible).reshape(queries.shape)
+    def tiled(queries: Array, keys: Array, values: Array, mask: Array, elements: int) -> Array:
+        if tokens * heads * slots <= elements:
+            return whole(queries, keys, values, mask).reshape(queries.shape)
 
         def one_head(out: Array, head: tuple[Array, ...]) -> tuple[Array, None]:
             index, queries, keys, values = head
 
             @jax.checkpoint  # or a gradient would keep every tile's scores
-            def one_row(row: tuple[Array, Array]) -> Array:
-                return whole(row[0][None], keys[:, None], values[:, None], row[1][None])[0, 0]
+            def one_token(token: tuple[Array, Array]) -> Array:
+                return whole(token[0][None], keys[:, None], values[:, None], token[1][None])[0, 0]
 
             at_once = max(elements // slots, 128) // (heads // kv_heads)
-            mixed = lax.map(one_row, (queries, visible), batch_size=min(max(at_once, 1), rows))
+            mixed = lax.map(one_token, (queries, mask), batch_size=min(max(at_once, 1), tokens))
             return lax.dynamic_update_index_in_dim(out, mixed, index, axis=0), None
 
-        by_head = rearrange(queries, "r (kv g) d -> kv r g d", kv=kv_heads)
+        by_head = rearrange(queries, "t (kv g) d -> kv t g d", kv=kv_heads)
         each = jnp.arange(kv_heads), by_head, keys.swapaxes(0, 1), values.swapaxes(0, 1)
         out, _ = lax.scan(one_head, by_head, each)  # not lax.map: see _zeros_after
-        return rearrange(out, "kv r g d -> r (kv g) d")
+        return rearrange(out, "kv t g d -> t (kv g) d")
 
-    return _per_platform(tiled, _CPU_TILE, queries, keys, values, visible)
+    return _per_platform(tiled, _CPU_TILE, queries, keys, values, mask)
 
 
 def _zeros_after(x: Array, columns: int) -> Array:

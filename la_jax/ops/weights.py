@@ -61,7 +61,7 @@ class Adapted:
 Weight = Array | Packed | Adapted
 
 
-def take_rows(weight: Weight, ids: Int[Array, " rows"]) -> Float[Array, "rows inputs"]:
+def take_rows(weight: Weight, ids: Int[Array, " tokens"]) -> Float[Array, "tokens inputs"]:
     """`weight[ids]`, decoding no other row."""
     if isinstance(weight, Adapted):
         return take_rows(weight.base, ids) + _update(weight.b[ids], weight.a)

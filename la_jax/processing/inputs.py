@@ -1,4 +1,4 @@
-"""A picture and a prompt as the arrays that the functional core takes."""
+"""An image and a prompt as the arrays that the functional core takes."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from la_jax.config import Config, Template
 from la_jax.errors import PromptError
 from la_jax.processing.chat import prefix_ids, query_ids
 from la_jax.processing.images import ImageLike, read_image
-from la_jax.processing.patches import to_pixels
+from la_jax.processing.patches import patch_grid, to_pixels
 from la_jax.processing.tokenizer import Tokenizer
 from la_jax.prompts import Prompt
 
@@ -26,8 +26,7 @@ def prepare(
     template: Template = "jinja",
 ) -> Inputs:
     pixels = to_pixels(read_image(picture), config.vision)
-    side = config.vision.patch_size * config.vision.merge_size
-    image_tokens = pixels.shape[0] * pixels.shape[1] // side**2
+    image_tokens = config.vision.image_tokens(patch_grid(pixels, config.vision))
     ids = prefix_ids(tokenizer, image_tokens, template) + query_ids(tokenizer, prompt)
     check_fits(config, len(ids))
     return Inputs(pixels, np.array(ids, np.int32))
@@ -36,6 +35,6 @@ def prepare(
 def check_fits(config: Config, prompt_length: int) -> None:
     if prompt_length >= (context := config.language.max_positions):
         raise PromptError(
-            f"The picture and the query take {prompt_length:,} tokens, and the model's context "
+            f"The image and the query take {prompt_length:,} tokens, and the model's context "
             f"is {context:,}: shorten the query or lower --max-patches."
         )

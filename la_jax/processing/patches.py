@@ -1,4 +1,4 @@
-"""From a picture to the patches that the vision tower reads."""
+"""From an image to the patches that the vision tower reads."""
 
 import math
 from typing import TYPE_CHECKING, TypeVar
@@ -19,13 +19,13 @@ AnyArray = TypeVar("AnyArray", np.ndarray, "jax.Array")
 
 
 def resized_size(width: int, height: int, config: VisionConfig) -> tuple[int, int]:
-    """The size at which the model sees a picture: each side rounded up to whole image tokens."""
+    """The size at which the model sees an image: each side rounded up to whole image tokens."""
     unit = config.patch_size * config.merge_size
     across, down = (math.ceil(side / unit) * unit for side in _shrunk_size(width, height, config))
     if max(across, down) // config.patch_size > MAX_SIDE:
         longest = MAX_SIDE // config.merge_size * unit
         raise ImageError(
-            f"A picture of {width}x{height} is too long for the model: "
+            f"An image of {width}x{height} is too long for the model: "
             f"shrink or crop it to at most {longest} pixels a side."
         )
     return across, down
@@ -42,10 +42,17 @@ def to_pixels(image: Image.Image, config: VisionConfig) -> np.ndarray:
 
 
 def to_patches(pixels: AnyArray, config: VisionConfig) -> tuple[AnyArray, tuple[int, int]]:
-    """The patches in row-major order, each flattened as (channel, y, x), and (rows, columns)."""
+    """The patches in reading order, each flattened as (channel, y, x), and their grid."""
     size = config.patch_size
-    patches = rearrange(pixels, "(rows y) (cols x) rgb -> (rows cols) (rgb y x)", y=size, x=size)
-    return patches, (pixels.shape[0] // size, pixels.shape[1] // size)
+    patches = rearrange(
+        pixels, "(down y) (across x) rgb -> (down across) (rgb y x)", y=size, x=size
+    )
+    return patches, patch_grid(pixels, config)
+
+
+def patch_grid(pixels: AnyArray, config: VisionConfig) -> tuple[int, int]:
+    """An image's height and width in patches."""
+    return pixels.shape[0] // config.patch_size, pixels.shape[1] // config.patch_size
 
 
 def _shrunk_size(width: int, height: int, config: VisionConfig) -> tuple[int, int]:

@@ -12,16 +12,16 @@ from PIL import Image
 
 from la_jax.config import Options, check_count
 from la_jax.decoding.state import Record, State, Stop
-from la_jax.errors import LaJaxError
+from la_jax.errors import EditError, LaJaxError
 from la_jax.processing.parser import parse_answer
 from la_jax.prompts import Prompt
 from la_jax.result import Result
-from la_jax.runtime.batch import Batch
+from la_jax.runtime.batch import Batch, Watch
 from la_jax.runtime.engine import Engine
 from la_jax.runtime.requests import Item, Question, RequestQueue
 
-_ROWS_PER_DEVICE = {"cpu": 4}
-_ROWS_PER_CARD = 16
+_BATCH_PER_DEVICE = {"cpu": 4}
+_BATCH_PER_CARD = 16
 _LEAST_LEAD = 32  # how far the rest may get ahead of a long answer, whose successors must wait
 
 
@@ -43,48 +43,54 @@ _Started = tuple[_Job, State] | LaJaxError
 
 
 def answer_all(
-    engine: Engine, items: Iterable[Item], options: Options, rows: int
+    engine: Engine,
+    items: Iterable[Item],
+    options: Options,
+    batch_size: int,
+    watch: Watch | None = None,
 ) -> Iterator[Answer | LaJaxError]:
-    with closing(RequestQueue(engine, items, ahead=rows + 1)) as intake:
-        intake.top_up()
-        rows = batch_rows(engine, min(rows, len(intake.waiting) or 1))
-        batch: Batch[_Job] = Batch(engine, options, rows)
+    with closing(RequestQueue(engine, items, ahead=batch_size + 1)) as queue:
+        queue.top_up()
+        size = batch_size_for(engine, min(batch_size, len(queue.waiting) or 1))
+        batch: Batch[_Job] = Batch(engine, options, size, watch)
         done: dict[int, Answer | LaJaxError] = {}
-        wanted, lead = 0, max(4 * rows, _LEAST_LEAD)
-        while intake.waiting or batch.owners:
-            admitted = intake.take(batch.free_rows, before=wanted + lead)
+        wanted, lead = 0, max(4 * size, _LEAST_LEAD)
+        while queue.waiting or batch.owners:
+            admitted = queue.take(batch.free_entries, before=wanted + lead)
             for question, start in zip(admitted, _start(engine, admitted, options), strict=True):
                 if isinstance(start, LaJaxError):
                     done[question.number] = start
                 else:
                     batch.add(*start)
-            if not intake.waiting:
-                batch.narrow()
+            if not queue.waiting:
+                batch.shrink()
             if batch.owners:
                 done |= _decode(engine, batch)
             while wanted in done:
                 yield done.pop(wanted)
                 wanted += 1
-        if intake.failure is not None:
-            raise intake.failure
+        if queue.failure is not None:
+            raise queue.failure
 
 
-def batch_rows(engine: Engine, wanted: int | None) -> int:
-    """One row, or the same number on each device."""
+def batch_size_for(engine: Engine, wanted: int | None) -> int:
+    """One, or the same number for each device."""
     devices = engine.devices
     if wanted is None:
-        return len(devices) * _ROWS_PER_DEVICE.get(devices[0].platform, _ROWS_PER_CARD)
+        return len(devices) * _BATCH_PER_DEVICE.get(devices[0].platform, _BATCH_PER_CARD)
     check_count("batch_size", wanted)
     return 1 if wanted == 1 else -(-int(wanted) // len(devices)) * len(devices)
 
 
 def _start(engine: Engine, questions: list[Question], options: Options) -> Iterable[_Started]:
-    """Encode and prefill. Several devices each take a picture at a time."""
+    """Encode and prefill. Several devices each take an image at a time."""
 
     def start(question: Question) -> _Started:
-        device = engine.devices[question.subject.turn % len(engine.devices)]
+        device = engine.devices[question.subject.number % len(engine.devices)]
         try:
             scene, query, spent = question.ready(engine, options.template, device)
+        except EditError:
+            raise  # no fault of this question
         except LaJaxError as error:
             return error
         began = time.perf_counter()
@@ -94,9 +100,9 @@ def _start(engine: Engine, questions: list[Question], options: Options) -> Itera
 
     if len(engine.devices) == 1 or len(questions) < 2:
         return map(start, questions)
-    by_picture = [list(group) for _, group in groupby(questions, lambda q: q.subject)]
+    by_image = [list(group) for _, group in groupby(questions, lambda q: q.subject)]
     with ThreadPoolExecutor(len(engine.devices)) as pool:
-        groups = pool.map(lambda group: [start(question) for question in group], by_picture)
+        groups = pool.map(lambda group: [start(question) for question in group], by_image)
         return [started for group in groups for started in group]
 
 

@@ -3,19 +3,19 @@ little on padding."""
 
 import numpy as np
 
-_ANSWER_SLOTS = 128  # most answers fit; the cache grows for the rest
+_ANSWER_SLOTS = 128  # most answers fit; the cache garray for the rest
 
 
-def patch_rows(patches: int, group: int) -> int:
+def patches(count: int, group: int) -> int:
     """Whole groups of patches, in four sizes to each doubling."""
-    return group * _round_up(patches // group, sizes_per_doubling=4, least=32)
+    return group * _round_up(count // group, sizes_per_doubling=4, least=32)
 
 
-def query_rows(tokens: int) -> int:
+def query_tokens(tokens: int) -> int:
     return _round_up(tokens, sizes_per_doubling=2, least=24)
 
 
-def sequence_rows(tokens: int) -> int:
+def sequence_tokens(tokens: int) -> int:
     """For a whole training sequence, whose program is slow to compile and then runs for long."""
     return _round_up(tokens, sizes_per_doubling=4, least=160)
 
@@ -25,8 +25,8 @@ def cache_slots(length: int) -> int:
     return _round_up(length + _ANSWER_SLOTS, sizes_per_doubling=1, least=256)
 
 
-def padded(rows: np.ndarray, count: int) -> np.ndarray:
-    return np.pad(rows, [(0, count - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+def padded(array: np.ndarray, count: int) -> np.ndarray:
+    return np.pad(array, [(0, count - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
 def _round_up(count: int, sizes_per_doubling: int, least: int) -> int:

@@ -1,18 +1,19 @@
-"""A model on its devices, and the two stages before decoding: a picture, then a query."""
+"""One version of a model on its devices, and the stages before decoding: an image, then a query."""
 
 import time
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from PIL import Image
 
-from la_jax.config import Config, Options, Template
-from la_jax.decoding.state import State
+from la_jax.config import Options, Template
+from la_jax.decoding.state import Method, State
 from la_jax.errors import OptionError
+from la_jax.modes import MODES
 from la_jax.ops.devices import Devices
 from la_jax.ops.weights import Params
 from la_jax.processing.chat import prefix_ids
@@ -20,27 +21,45 @@ from la_jax.processing.inputs import check_fits
 from la_jax.processing.patches import to_patches, to_pixels
 from la_jax.processing.tokenizer import Tokenizer
 from la_jax.runtime import buckets, programs
+from la_jax.runtime.definition import Definition
 from la_jax.runtime.estimates import warn_if_slow
-from la_jax.runtime.scene import Scene
+from la_jax.runtime.scene import Maker, Scene
+from la_jax.runtime.snapshot import Snapshot, frozen_copy
 
 
-class Cut(NamedTuple):
-    """A picture, and its patches padded to a bucket."""
+class Patches(NamedTuple):
+    """An image, and its patches padded to a bucket."""
 
     image: Image.Image
     path: str | None
-    patches: np.ndarray
+    values: np.ndarray
     grid: tuple[int, int]
 
 
 class Engine:
+    """It never changes. After an edit, the Locator that `owner` stands for makes a new one."""
+
     def __init__(
-        self, config: Config, params: Params, tokenizer: Tokenizer, devices: Devices
+        self,
+        definition: Definition,
+        params: Params,
+        tokenizer: Tokenizer,
+        devices: Devices,
+        owner: object,
     ) -> None:
-        self.config, self.tokenizer, self.devices = config, tokenizer, devices
-        self.params = jax.device_put(params, devices[0])
+        self.definition, self.config = definition, definition.model.config
+        self.tokenizer, self.devices = tokenizer, devices
+        self.params, self._source = frozen_copy(params, devices[0]), Snapshot(params)
         self._copies = {devices[0]: self.params}
-        self._mark = object()
+        self._maker = Maker(owner, version=object())
+
+    def up_to_date(self, params: Params) -> "Engine":
+        """This engine, or a new one if the parameters or the code have been edited."""
+        old = self.definition
+        definition = old if old.is_current() else Definition.of(old.model, old.interceptors)
+        if definition is old and self._source.holds_for(params):
+            return self
+        return Engine(definition, params, self.tokenizer, self.devices, self._maker.locator)
 
     def params_on(self, device: jax.Device) -> Params:
         if device not in self._copies:
@@ -60,64 +79,82 @@ class Engine:
             *map(self.params_on, self.devices),
         )
 
-    def cut(self, image: Image.Image, path: str | None) -> Cut:
+    def method(self, options: Options) -> Method:
+        return Method(self.config, MODES[options.mode], options.guard)
+
+    def patches_of(self, image: Image.Image, path: str | None) -> Patches:
         """The host's share of encoding."""
         vision = self.config.vision
-        patches, grid = to_patches(to_pixels(image, vision), vision)
-        rows = buckets.patch_rows(len(patches), vision.merge_size**2)
-        return Cut(image, path, buckets.padded(patches, rows), grid)
+        values, grid = to_patches(to_pixels(image, vision), vision)
+        count = buckets.patches(len(values), vision.merge_size**2)
+        return Patches(image, path, buckets.padded(values, count), grid)
 
-    def encode(self, cut: Cut, template: Template, device: jax.Device) -> Scene:
+    def encode(self, patches: Patches, template: Template, device: jax.Device) -> Scene:
         if jax.config.values["jax_enable_x64"]:
             raise OptionError("jax_enable_x64 is on, and la_jax computes in 32 bits: turn it off.")
-        check_fits(self.config, len(self.prefix_ids(cut.grid, template)))
-        warn_if_slow(self.config, cut.grid, device)
+        image, path, values, grid = patches
+        check_fits(self.config, len(self.prefix_ids(grid, template)))
+        warn_if_slow(self.config, grid, device)
         began = time.perf_counter()
-        vectors = programs.see(self.config, self.params_on(device), cut.patches, np.array(cut.grid))
-        timings = {"vision": _seconds_for(vectors, began)}
-        seen = Scene(cut.image, cut.path, cut.grid, template, timings, vectors, (), (), self._mark)
+        tokens = programs.encode_image(
+            self.definition, self.params_on(device), values, np.array(grid)
+        )
+        timings = {"vision": _seconds_for(tokens, began)}
+        seen = Scene(image, path, grid, template, timings, tokens, (), (), self._maker)
         return self._prefilled(seen, template)
 
     def adopt(self, scene: Scene, template: Template) -> Scene:
-        """A user's scene, checked, and read again if its template is another."""
-        if scene._maker is not self._mark:
+        """A user's scene, made again if the model was edited since or the template is another."""
+        if scene._maker.locator is not self._maker.locator:
             raise OptionError(
                 "The scene comes from another Locator: encode its image with this one."
             )
+        if scene._maker != self._maker:
+            return self.encode(self.patches_of(scene.image, scene.path), template, self.devices[0])
         return scene if scene.template == template else self._prefilled(scene, template)
 
     def start(self, scene: Scene, query: list[int], options: Options, index: int) -> State:
         """Read the query after the scene, into a cache of its own."""
-        first, length = len(scene._token_ids), len(scene._token_ids) + len(query)
-        rows = buckets.query_rows(len(query) - 1)  # the first step feeds the last token
-        slots = buckets.cache_slots(first + rows)
-        device = scene._vectors.device
-        tokens = buckets.padded(np.array([*scene._token_ids, *query], np.int32), slots)
-        tokens_there = jax.device_put(tokens, device)
+        device, length = scene._image_tokens.device, len(scene._token_ids) + len(query)
+        token_ids, first_slot, end = self.query_inputs(scene, query)
+        slots = buckets.cache_slots(first_slot + len(token_ids))
         cache = programs.with_slots(scene._cache, slots)
-        params = self.params_on(device)
         cache = programs.prefill_query(
-            self.config, rows, params, cache, tokens_there, first, length - 1
+            self.definition, self.params_on(device), token_ids, cache, first_slot, end
         )
+        prompt = buckets.padded(np.array([*scene._token_ids, *query], np.int32), slots)
         budget = min(options.max_new_tokens, self.config.language.max_positions - length)
         numbers = map(np.int32, (length, budget, options.seed, index))
-        return programs.first_state(options.mode, tokens_there, *numbers).updated(cache=cache)
+        state = programs.first_state(
+            self.definition, MODES[options.mode], jax.device_put(prompt, device), *numbers
+        )
+        return state.updated(cache=cache)
 
     def prefix_ids(self, grid: tuple[int, int], template: Template) -> list[int]:
-        image_tokens = grid[0] * grid[1] // self.config.vision.merge_size**2
-        return prefix_ids(self.tokenizer, image_tokens, template)
+        return prefix_ids(self.tokenizer, self.config.vision.image_tokens(grid), template)
+
+    def image_inputs(self, scene: Scene) -> tuple[Any, ...]:
+        """What `prefill_image` takes: the padded ids, the image's tokens, and where they end."""
+        padded = len(prefix_ids(self.tokenizer, len(scene._image_tokens), scene.template))
+        ids = np.array(scene._token_ids, np.int32)
+        return buckets.padded(ids, padded), scene._image_tokens, len(ids)
+
+    def query_inputs(self, scene: Scene, query: list[int]) -> tuple[np.ndarray, int, int]:
+        """What `prefill_query` takes beside the cache. The first step feeds the last token."""
+        ids, first_slot = np.array(query[:-1], np.int32), len(scene._token_ids)
+        return (
+            buckets.padded(ids, buckets.query_tokens(len(ids))),
+            first_slot,
+            first_slot + len(ids),
+        )
 
     def _prefilled(self, scene: Scene, template: Template) -> Scene:
-        began, vectors = time.perf_counter(), scene._vectors
-        ids = self.prefix_ids(scene.grid, template)
-        rows = len(prefix_ids(self.tokenizer, len(vectors), template))
-        padded = buckets.padded(np.array(ids, np.int32), rows)
-        params = self.params_on(vectors.device)
-        cache = programs.prefill_image(self.config, params, padded, vectors, len(ids))
+        began, params = time.perf_counter(), self.params_on(scene._image_tokens.device)
+        ids = tuple(self.prefix_ids(scene.grid, template))
+        scene = replace(scene, template=template, _token_ids=ids)
+        cache = programs.prefill_image(self.definition, params, *self.image_inputs(scene))
         timings = scene.timings | {"prefill": _seconds_for(cache, began)}
-        return replace(
-            scene, template=template, timings=timings, _token_ids=tuple(ids), _cache=cache
-        )
+        return replace(scene, timings=timings, _cache=cache)
 
 
 def _seconds_for(arrays: object, began: float) -> float:

@@ -1,4 +1,4 @@
-"""How much arithmetic a picture takes, so that nobody waits for minutes unwarned."""
+"""How much arithmetic an image takes, so that nobody waits for minutes unwarned."""
 
 import logging
 from functools import cache
@@ -33,8 +33,7 @@ def prefill_operations(config: Config, tokens: int) -> int:
 def warn_if_slow(config: Config, grid: tuple[int, int], device: jax.Device) -> None:
     if device.platform != "cpu":
         return
-    patches = grid[0] * grid[1]
-    tokens = patches // config.vision.merge_size**2
+    patches, tokens = grid[0] * grid[1], config.vision.image_tokens(grid)
     operations = vision_operations(config, patches) + prefill_operations(config, tokens)
     seconds = operations / (cores() * _CORE_SPEED.get(config.vision.backend, _PLAIN_CORE_SPEED))
     if seconds > _LONG_SECONDS:
@@ -44,7 +43,7 @@ def warn_if_slow(config: Config, grid: tuple[int, int], device: jax.Device) -> N
 @cache
 def _warn_once(patches: int, minutes: int) -> None:
     log.warning(
-        "A picture of %s patches takes about %d minutes on this CPU. To shrink it first, "
+        "An image of %s patches takes about %d minutes on this CPU. To shrink it first, "
         "give --max-patches %d or less (max_patches in Python).",
         f"{patches:,}",
         minutes,

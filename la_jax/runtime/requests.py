@@ -1,4 +1,4 @@
-"""Taking in questions a little ahead of the model, and reading their pictures meanwhile."""
+"""Taking in questions a little ahead of the model, and reading their images meanwhile."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from la_jax.processing.chat import query_ids
 from la_jax.processing.images import ImageLike, path_of, read_image
 from la_jax.processing.inputs import check_fits
 from la_jax.prompts import Prompt
-from la_jax.runtime.engine import Cut, Engine
+from la_jax.runtime.engine import Engine, Patches
 from la_jax.runtime.scene import Scene
 
 Item = tuple[ImageLike | Scene, Prompt] | tuple[ImageLike | Scene, Prompt, int]
@@ -25,11 +25,11 @@ _READERS = 2
 
 @dataclass(eq=False)
 class Subject:
-    """A picture on its way to being a scene. Neighbouring questions about it share this."""
+    """An image on its way to being a scene. Neighbouring questions about it share this."""
 
     identity: object
-    source: Future[Cut] | Scene
-    turn: int = 0  # counts the pictures, to share them out among devices
+    source: Future[Patches] | Scene
+    number: int = 0  # counts the images, to share them out among devices
     scene: Scene | None = None
 
 
@@ -87,26 +87,26 @@ class RequestQueue:
 
     def _question(self, number: int, item: Any) -> Question:
         if not isinstance(item, tuple | list) or len(item) not in (2, 3):
-            raise OptionError(f"Item {number} is no pair: give each as (picture, prompt).")
-        picture, prompt, index = item[0], item[1], item[2] if len(item) == 3 else number
+            raise OptionError(f"Item {number} is no pair: give each as (image, prompt).")
+        image, prompt, index = item[0], item[1], item[2] if len(item) == 3 else number
         check_count("An item's index", index, least=0)
-        return Question(number, self._subject(picture), prompt, index)
+        return Question(number, self._subject(image), prompt, index)
 
-    def _subject(self, picture: Any) -> Subject:
-        path = path_of(picture)
-        if path is None and not isinstance(picture, Scene):
+    def _subject(self, image: Any) -> Subject:
+        path = path_of(image)
+        if path is None and not isinstance(image, Scene):
             try:
                 # Copied now and compared by content: a video reader may reuse its one buffer.
-                picture = read_image(picture)
+                image = read_image(image)
             except LaJaxError as error:
-                failed: Future[Cut] = Future()
+                failed: Future[Patches] = Future()
                 failed.set_exception(error)
                 return Subject(None, failed)
-        if self._latest is None or self._latest.identity != picture:
-            is_scene = isinstance(picture, Scene)
-            source = picture if is_scene else self._readers.submit(self._cut, picture, path)
-            self._latest = Subject(picture, source, self._latest.turn + 1 if self._latest else 0)
+        if self._latest is None or self._latest.identity != image:
+            is_scene = isinstance(image, Scene)
+            source = image if is_scene else self._readers.submit(self._patches, image, path)
+            self._latest = Subject(image, source, self._latest.number + 1 if self._latest else 0)
         return self._latest
 
-    def _cut(self, picture: Any, path: str | None) -> Cut:
-        return self._engine.cut(picture if path is None else read_image(picture), path)
+    def _patches(self, image: Any, path: str | None) -> Patches:
+        return self._engine.patches_of(image if path is None else read_image(image), path)

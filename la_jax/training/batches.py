@@ -1,4 +1,4 @@
-"""The examples in the order of training. The n-th depends only on the set, the recipe and n, so
+"""The examples in the order of training. The n-th depends only on the dataset, the recipe and n, so
 one number is enough to resume from."""
 
 import logging
@@ -22,12 +22,12 @@ from la_jax.runtime import buckets
 from la_jax.training.examples import make_example
 from la_jax.training.objective import Batch
 from la_jax.training.recipe import Recipe
-from la_jax.training.sequence import NO_TARGET, training_rows
+from la_jax.training.sequence import NO_TARGET, training_sequence
 
 log = logging.getLogger("la_jax.training")
 
 # A device takes as many examples at once as keep one layer's input under this many numbers.
-_PASS_NUMBERS = 2**20
+_MICRO_BATCH_NUMBERS = 2**20
 
 
 @dataclass(frozen=True)
@@ -71,30 +71,32 @@ class Loader:
 
     def _example(self, sample: Sample, random: np.random.Generator) -> Batch:
         config, tokenizer = self.config, self.tokenizer
-        picture = load_image(sample, self.files[sample.file_name])
+        framed = load_image(sample, self.files[sample.file_name])
         prompt, answer = make_example(
-            self.dataset, sample, picture.size, tokenizer, self.recipe, random
+            self.dataset, sample, framed.size, tokenizer, self.recipe, random
         )
-        patches, grid = to_patches(to_pixels(picture.image, config.vision), config.vision)
-        image_tokens = len(patches) // config.vision.merge_size**2
+        patches, grid = to_patches(to_pixels(framed.image, config.vision), config.vision)
+        image_tokens = config.vision.image_tokens(grid)
         opening = prefix_ids(tokenizer, image_tokens, self.recipe.template)
-        rows = training_rows(config, tokenizer, opening + query_ids(tokenizer, prompt), answer)
-        if (length := rows.positions.max() + 1) > config.language.max_positions:
+        sequence = training_sequence(
+            config, tokenizer, opening + query_ids(tokenizer, prompt), answer
+        )
+        if (length := sequence.positions.max() + 1) > config.language.max_positions:
             raise PromptError(
                 f"It takes {length:,} tokens, which is past the model's context: "
                 "lower --max-patches or --classes-per-query."
             )
-        return Batch(patches, np.array(grid, np.int32), rows)
+        return Batch(patches, np.array(grid, np.int32), sequence)
 
 
-def into_passes(
+def micro_batches(
     examples: Sequence[Batch], config: Config, devices: int, per_device: int | None
 ) -> list[Batch]:
     """Split a step's examples into batches that fit in memory, those of like length together."""
-    examples = sorted(examples, key=lambda example: len(example.rows.targets), reverse=True)
+    examples = sorted(examples, key=lambda example: len(example.sequence.targets), reverse=True)
     if per_device is None:
-        longest = buckets.sequence_rows(len(examples[0].rows.targets))
-        fitting = max(_PASS_NUMBERS // (longest * config.language.width), 1)
+        longest = buckets.sequence_tokens(len(examples[0].sequence.targets))
+        fitting = max(_MICRO_BATCH_NUMBERS // (longest * config.language.width), 1)
         per_device = 2 ** (fitting.bit_length() - 1)  # few sizes, so few programs
     size = min(per_device, -(-len(examples) // devices)) * devices
     return [_stack(examples[at : at + size], size, config) for at in range(0, len(examples), size)]
@@ -103,11 +105,12 @@ def into_passes(
 def _stack(examples: Sequence[Batch], size: int, config: Config) -> Batch:
     """Padded to buckets, and filled up to `size` with an example that has no targets."""
     patches = max(len(example.patches) for example in examples)
-    patches = buckets.patch_rows(patches, config.vision.merge_size**2)
-    rows = buckets.sequence_rows(max(len(example.rows.targets) for example in examples))
+    patches = buckets.patches(patches, config.vision.merge_size**2)
+    length = buckets.sequence_tokens(max(len(example.sequence.targets) for example in examples))
     padded = [
-        Batch(buckets.padded(e.patches, patches), e.grid, e.rows.padded(rows)) for e in examples
+        Batch(buckets.padded(e.patches, patches), e.grid, e.sequence.padded(length))
+        for e in examples
     ]
-    idle = padded[0].rows._replace(targets=np.full(rows, NO_TARGET, np.int32))
-    padded += [padded[0]._replace(rows=idle)] * (size - len(padded))
+    idle = padded[0].sequence._replace(targets=np.full(length, NO_TARGET, np.int32))
+    padded += [padded[0]._replace(sequence=idle)] * (size - len(padded))
     return jax.tree.map(lambda *each: np.stack(each), *padded)

@@ -12,8 +12,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from la_jax.config import Config
+from la_jax.model.composite import LocateAnything
 from la_jax.ops.devices import Devices
 from la_jax.ops.weights import Params
+from la_jax.runtime.definition import Definition, program
 from la_jax.runtime.programs import BATCH_AXIS
 from la_jax.training.objective import Batch, summed_loss
 from la_jax.training.parameters import Trainable, join
@@ -41,19 +43,24 @@ class Learner:
         recipe: Recipe,
         devices: Devices,
     ) -> None:
-        self._config, self._recipe, self._first_device = config, recipe, devices[0]
+        self._definition = Definition.of(LocateAnything(config))
+        self._recipe, self._first_device = recipe, devices[0]
         self._mesh = Mesh(np.array(devices), (BATCH_AXIS,)) if devices[1:] else None
         everywhere = NamedSharding(self._mesh, PartitionSpec()) if self._mesh else devices[0]
         self._frozen, self.trainable, self.optimizer_state = jax.device_put(
             (frozen, trainable, optimizer_state), everywhere
         )
 
-    def gradient(self, passes: Sequence[Batch]) -> Gradient:
-        share = np.float32(1 / sum((batch.rows.targets != NO_TARGET).sum() for batch in passes))
+    def gradient(self, micro_batches: Sequence[Batch]) -> Gradient:
+        share = np.float32(
+            1 / sum((batch.sequence.targets != NO_TARGET).sum() for batch in micro_batches)
+        )
         total = None
-        for batch in passes:
-            part = _gradient(self._config, self._mesh, self._frozen, self.trainable, batch, share)
-            # Waiting keeps the passes from piling up, each with a gradient of its own.
+        for batch in micro_batches:
+            part = _gradient(
+                self._definition, self._mesh, self._frozen, self.trainable, batch, share
+            )
+            # Waiting keeps the micro-batches from piling up, each with a gradient of its own.
             total = jax.block_until_ready(part if total is None else _add(total, part))
         assert total is not None
         loss, values = total
@@ -90,9 +97,9 @@ def _optimizer(learning_rate: Any, weight_decay: Any, clip_norm: Any) -> Any:
     )
 
 
-@jax.jit(static_argnums=(0, 1))
+@program(static=["mesh"])
 def _gradient(
-    config: Config,
+    model: LocateAnything,
     mesh: Mesh | None,
     frozen: Params,
     trainable: Trainable,
@@ -101,15 +108,15 @@ def _gradient(
 ) -> tuple[Array, Trainable]:
     def on_one_device(frozen: Params, trainable: Trainable, batch: Batch, share: Array) -> Any:
         def loss(trainable: Trainable) -> Array:
-            return share * summed_loss(config, join(frozen, trainable), batch)
+            return share * summed_loss(model, join(frozen, trainable), batch)
 
         own = jax.value_and_grad(loss)(trainable)
         return own if mesh is None else jax.lax.psum(own, BATCH_AXIS)
 
     run = on_one_device
     if mesh is not None:
-        shared, rows = PartitionSpec(), PartitionSpec(BATCH_AXIS)
-        specs = shared, shared, rows, shared
+        shared, split = PartitionSpec(), PartitionSpec(BATCH_AXIS)
+        specs = shared, shared, split, shared
         run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=shared, check_vma=False)
     return run(frozen, trainable, batch, share)
 

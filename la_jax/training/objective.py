@@ -1,4 +1,4 @@
-"""The loss: cross-entropy on the answer's tokens and on its blocks, in one pass."""
+"""The loss: cross-entropy on the answer's tokens and on its blocks, in one forward pass."""
 
 from typing import Any, NamedTuple
 
@@ -9,48 +9,47 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from la_jax.config import Config
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import Hidden
 from la_jax.ops.weights import Params
-from la_jax.training.sequence import NO_TARGET, Rows
+from la_jax.training.sequence import NO_TARGET, TrainingSequence
 
-_LOGIT_ROWS = 128  # at a time; for the real vocabulary that is 78 MB
+_LOGIT_TOKENS = 128  # at a time; for the real vocabulary that is 78 MB
 
 
 class Batch(NamedTuple):
     patches: Float[np.ndarray, "*batch patches pixels"]
     grid: Int[np.ndarray, "*batch 2"]
-    rows: Rows
+    sequence: TrainingSequence
 
 
-def summed_loss(config: Config, params: Params, batch: Batch) -> Float[Array, ""]:
+def summed_loss(model: LocateAnything, params: Params, batch: Batch) -> Float[Array, ""]:
     """The sum over all targets, so that the parts of a batch add up however it is split."""
 
-    def read(patches: Array, grid: Array, rows: Any) -> Hidden:
-        model = LocateAnything(config).bind({"params": params})
-        x = model.embed(rows.token_ids, model.see(patches, grid))
-        return model.language(x, positions=rows.positions, visible=rows.visible)[0]
+    def read(patches: Array, grid: Array, sequence: Any) -> Hidden:
+        bound = model.bind({"params": params})
+        x = bound.embed(sequence.token_ids, bound.encode_image(patches, grid))
+        return bound.language(x, None, 0, sequence.positions, sequence.mask)[0]
 
     hidden = jax.vmap(read)(*jax.tree.map(jnp.asarray, batch))
-    targets = jnp.ravel(batch.rows.targets)
-    return _cross_entropy(config, params, hidden.reshape(len(targets), -1), targets)
+    targets = jnp.ravel(batch.sequence.targets)
+    return _cross_entropy(model, params, hidden.reshape(len(targets), -1), targets)
 
 
 def _cross_entropy(
-    config: Config, params: Params, hidden: Hidden, targets: Int[Array, " rows"]
+    model: LocateAnything, params: Params, hidden: Hidden, targets: Int[Array, " tokens"]
 ) -> Float[Array, ""]:
-    """Most rows are the picture's, and have no target. Those that have are moved to the front, and
+    """Most tokens are the image's, and have no target. Those that have are moved to the front, and
     logits are made a chunk at a time, for the chunks that hold any."""
-    rows = len(targets)
-    padded = -(-rows // _LOGIT_ROWS) * _LOGIT_ROWS
-    (order,) = jnp.nonzero(targets != NO_TARGET, size=padded, fill_value=rows)
-    order = order.reshape(-1, _LOGIT_ROWS)
+    tokens = len(targets)
+    padded = -(-tokens // _LOGIT_TOKENS) * _LOGIT_TOKENS
+    (order,) = jnp.nonzero(targets != NO_TARGET, size=padded, fill_value=tokens)
+    order = order.reshape(-1, _LOGIT_TOKENS)
     hidden = jnp.take(hidden, order, axis=0, fill_value=0)
     targets = jnp.take(targets, order, fill_value=NO_TARGET)
 
     def loss(hidden: Hidden, targets: Array) -> Array:
-        logits = LocateAnything(config).bind({"params": params}).language.logits(hidden)
+        logits = model.bind({"params": params}).language.logits(hidden)
         each = optax.softmax_cross_entropy_with_integer_labels(logits, targets.clip(0))
         return each.sum(where=targets != NO_TARGET)
 

@@ -16,30 +16,30 @@ from la_jax.processing.tokenizer import Tokenizer
 NO_TARGET = -100
 
 
-class Rows(NamedTuple):
-    token_ids: Int[np.ndarray, "*batch rows"]
-    positions: Int[np.ndarray, "*batch rows"]
-    visible: Int[np.ndarray, "*batch rows 3"]  # (prefix, start, end), as in ops/visibility.py
-    targets: Int[np.ndarray, "*batch rows"]  # what each row must predict
+class TrainingSequence(NamedTuple):
+    token_ids: Int[np.ndarray, "*batch tokens"]
+    positions: Int[np.ndarray, "*batch tokens"]
+    mask: Int[np.ndarray, "*batch tokens 3"]  # (prefix, start, end), as in ops/masks.py
+    targets: Int[np.ndarray, "*batch tokens"]  # what each token must predict
 
-    def padded(self, count: int) -> "Rows":
-        """With rows that have no target, and that see only the first token."""
+    def padded(self, count: int) -> "TrainingSequence":
+        """With tokens that have no target, and that see only the first token."""
 
         def pad(array: np.ndarray, filler: object) -> np.ndarray:
             more = np.full((count - len(array), *array.shape[1:]), filler, array.dtype)
             return np.concatenate([array, more])
 
-        return Rows(*map(pad, self, (0, 0, (1, 0, 0), NO_TARGET)))
+        return TrainingSequence(*map(pad, self, (0, 0, (1, 0, 0), NO_TARGET)))
 
 
-def training_rows(
+def training_sequence(
     config: Config, tokenizer: Tokenizer, prompt: Sequence[int], answer: Sequence[int]
-) -> Rows:
+) -> TrainingSequence:
     """`answer` comes without its <|im_end|>."""
     tokens, size = config.tokens, config.block_size
     token_ids = [*prompt, *answer, tokens.end, *tokenizer.encode("\n")]
     positions = list(range(len(token_ids)))
-    visible = [(position + 1, 0, 0) for position in positions]
+    mask = [(position + 1, 0, 0) for position in positions]
     targets = [NO_TARGET] * (len(prompt) - 1) + [*answer, tokens.end]
     targets += [NO_TARGET] * (len(token_ids) - len(targets))
 
@@ -48,10 +48,12 @@ def training_rows(
         start = len(token_ids)
         token_ids += [token_ids[anchor]] + [tokens.text_mask] * (size - 1)
         positions += range(anchor, anchor + size)
-        visible += [(anchor, start, start + size)] * size
+        mask += [(anchor, start, start + size)] * size
         targets += unit + [tokens.null] * (size - len(unit))
         anchor += len(unit)
-    return Rows(*(np.array(rows, np.int32) for rows in (token_ids, positions, visible, targets)))
+    return TrainingSequence(
+        *(np.array(each, np.int32) for each in (token_ids, positions, mask, targets))
+    )
 
 
 def _units(answer: Sequence[int], config: Config) -> Iterator[list[int]]:

@@ -20,7 +20,7 @@ from la_jax.loading import place
 from la_jax.locator import Locator
 from la_jax.ops.devices import Devices, describe, free_bytes
 from la_jax.training import parameters
-from la_jax.training.batches import Loader, into_passes
+from la_jax.training.batches import Loader, micro_batches
 from la_jax.training.folder import Arrays, RunFolder
 from la_jax.training.learner import Gradient, Learner, fresh_optimizer_state, learning_rates
 from la_jax.training.objective import Batch
@@ -30,28 +30,30 @@ log = logging.getLogger("la_jax.training")
 
 _SAVE_SECONDS = 600  # on a CPU, the steps between two saves could take all night
 _REPORTS, _VALIDATIONS = 20, 4  # in a whole run
-_BYTES_PER_WEIGHT = 20  # five floats: itself, Adam's two, a pass's gradient and the step's
+_BYTES_PER_WEIGHT = 20  # five floats: itself, Adam's two, a micro-batch's gradient and the step's
 
 
 class Trainer:
     """Starts from the folder's latest checkpoint, or else from the base."""
 
-    def __init__(self, base: Checkpoint, feed: Loader, devices: Devices, folder: RunFolder) -> None:
-        self._feed, self._devices, self._folder = feed, devices, folder
+    def __init__(
+        self, base: Checkpoint, loader: Loader, devices: Devices, folder: RunFolder
+    ) -> None:
+        self._loader, self._devices, self._folder = loader, devices, folder
         self._step, self._position = folder.last_step, 0
-        shapes = parameters.trainable_shapes(base, feed.recipe)
+        shapes = parameters.trainable_shapes(base, loader.recipe)
         _check_memory(weights := sum(map(math.prod, shapes.values())), devices[0])
-        trainable = parameters.initial_values(base, shapes, feed.recipe.seed)
+        trainable = parameters.initial_values(base, shapes, loader.recipe.seed)
         optimizer = fresh_optimizer_state(trainable)
         if self._step:
             trainable, state = folder.load(trainable, fresh := self._state(optimizer))
             *leaves, position = (state[path] for path in fresh)
             optimizer = jax.tree.unflatten(jax.tree.structure(optimizer), leaves)
             self._position = int(position)
-        frozen = parameters.frozen_part(place(base, feed.config, devices[0]), shapes)
-        self._learner = Learner(feed.config, frozen, trainable, optimizer, feed.recipe, devices)
-        log.info("Back end: %s", describe(feed.config, devices))
-        log.info("Training %s weights on %s samples.", f"{weights:,}", f"{len(feed.dataset):,}")
+        frozen = parameters.frozen_part(place(base, loader.config, devices[0]), shapes)
+        self._learner = Learner(loader.config, frozen, trainable, optimizer, loader.recipe, devices)
+        log.info("Back end: %s", describe(loader.config, devices))
+        log.info("Training %s weights on %s samples.", f"{weights:,}", f"{len(loader.dataset):,}")
 
     def run(
         self,
@@ -61,8 +63,8 @@ class Trainer:
         micro_batch_size: int | None,
         progress: Progress | None,
     ) -> None:
-        recipe, first = self._feed.recipe, self._step
-        total = recipe.total_steps(len(self._feed.dataset))
+        recipe, first = self._loader.recipe, self._step
+        total = recipe.total_steps(len(self._loader.dataset))
         if first >= total:
             log.info("%s has taken all its %d steps.", self._folder.path, total)
             return
@@ -76,7 +78,7 @@ class Trainer:
             rates = progress(rates, total=total - first, unit="step")
 
         saved_at, losses = time.monotonic(), []
-        with contextlib.closing(self._feed.steps(self._position)) as steps:
+        with contextlib.closing(self._loader.steps(self._position)) as steps:
             for rate, (examples, position) in zip(rates, steps, strict=False):
                 began = time.monotonic()
                 gradient = self._gradient(examples, micro_batch_size)
@@ -88,9 +90,9 @@ class Trainer:
                     saved_at = time.monotonic()
                 self._learner.apply(gradient, rate)
                 self._step, self._position = self._step + 1, position
-                figures = {"loss": gradient.loss, "gradient_norm": gradient.norm}
+                metrics = {"loss": gradient.loss, "gradient_norm": gradient.norm}
                 self._folder.log(
-                    self._step, **figures, learning_rate=rate, seconds=round(seconds, 3)
+                    self._step, **metrics, learning_rate=rate, seconds=round(seconds, 3)
                 )
                 losses.append(gradient.loss)
                 del gradient  # it is as large as the weights
@@ -104,13 +106,13 @@ class Trainer:
 
     def locator(self, device: str | jax.Device) -> Locator:
         """Good until the next step."""
-        feed = self._feed
-        return Locator(feed.config, self._learner.params(), feed.tokenizer, device=device)
+        loader = self._loader
+        return Locator(loader.config, self._learner.params(), loader.tokenizer, device=device)
 
     def _gradient(self, examples: list[Batch], micro_batch_size: int | None) -> Gradient:
-        passes = into_passes(examples, self._feed.config, len(self._devices), micro_batch_size)
+        parts = micro_batches(examples, self._loader.config, len(self._devices), micro_batch_size)
         try:
-            gradient = self._learner.gradient(passes)
+            gradient = self._learner.gradient(parts)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -123,10 +125,10 @@ class Trainer:
     def _validate(self, validation: Dataset | None) -> None:
         if validation is None:
             return
-        score = validation_score(self.locator(self._devices[0]), validation, self._feed.recipe)
+        score = validation_score(self.locator(self._devices[0]), validation, self._loader.recipe)
         self._folder.log(self._step, validation=score)
-        pictures = len(validation.pictures)
-        log.info("Step %d: validation score %.3f (pictures: %d).", self._step, score, pictures)
+        images = len(validation.pictures)
+        log.info("Step %d: validation score %.3f (images: %d).", self._step, score, images)
 
     def _save(self) -> None:
         weights = jax.device_get(self._learner.trainable)

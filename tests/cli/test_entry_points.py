@@ -49,7 +49,7 @@ def see(*_):
     return vectors
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-programs.see = see
+programs.encode_image = see
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 

@@ -9,6 +9,7 @@ from la_jax.checkpoints import open_checkpoint
 from la_jax.decoding import rules
 from la_jax.decoding.sampling import Sampling, filtered, pick
 from la_jax.decoding.state import Method, Stop, append, begin
+from la_jax.modes import MODES
 from tests.support import DATA, read_jsonl
 
 CONFIG = open_checkpoint("demo").config
@@ -16,10 +17,11 @@ IDS = CONFIG.tokens
 
 
 def decide(logits, *, hybrid, guard):
+    fallback = MODES["hybrid" if hybrid else "fast"].fallback
     block = rules.candidates(
-        jax.nn.softmax(logits), logits.argmax(-1), IDS, hybrid=hybrid, guard=guard
+        jax.nn.softmax(logits), logits.argmax(-1), IDS, fallback=fallback, guard=guard
     )
-    return rules.commit_block(block, IDS, hybrid=hybrid)
+    return rules.commit_block(block, IDS, falls_back=hybrid)
 
 
 def logits_of(rows, rest=-30.0):
@@ -60,7 +62,7 @@ def test_filtered_out_tokens_are_in_no_top_four():
     """With ties at zero, a vocabulary that began with the coordinates would offer them first."""
     ids = IDS.__class__(**vars(IDS) | {"coord_start": 0, "coord_end": 100})
     p = jax.nn.one_hot(jnp.array([IDS.box_start, *[IDS.null] * 5]), CONFIG.language.vocab_size)
-    block = jax.jit(lambda p: rules.candidates(p, p.argmax(-1), ids, hybrid=False, guard=False))(p)
+    block = jax.jit(lambda p: rules.candidates(p, p.argmax(-1), ids, fallback=None, guard=False))(p)
     assert block.tolist() == [IDS.box_start, *[IDS.null] * 5]
 
 
@@ -105,11 +107,13 @@ APPEND = jax.jit(append, static_argnums=0)
 def committed(prompt, units, guard=True):
     tokens = np.zeros(64, np.int32)
     tokens[: len(prompt)] = prompt
-    state = begin("hybrid", (), tokens, len(prompt), 40, jax.random.key(0))
+    state = begin(MODES["hybrid"], (), tokens, len(prompt), 40, jax.random.key(0))
     for unit in units:
         padded = np.array(unit + [0] * (6 - len(unit)), np.int32)
         commit = rules.Commit(padded, np.int32(len(unit)), np.False_, np.True_)
-        state = APPEND(Method(CONFIG, "hybrid", guard), state, commit, np.ones(6), np.arange(6))
+        state = APPEND(
+            Method(CONFIG, MODES["hybrid"], guard), state, commit, np.ones(6), np.arange(6)
+        )
         if not state.running:
             break
     return state.record.token[len(prompt) : state.length].tolist(), Stop(int(state.stop))

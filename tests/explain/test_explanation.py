@@ -45,14 +45,14 @@ def test_a_quantized_checkpoint_is_explained(query):
     check_is_the_real_decoding(locator.explain(*question), locator.ask(*question))
 
 
-def test_only_the_latest_rows_are_kept(tuned_locator, query, monkeypatch):
+def test_only_the_latest_steps_are_kept(tuned_locator, query, monkeypatch):
     question = SCENES / "14.png", query
     expected = tuned_locator.explain(*question, mode="slow").heatmap(0)
-    monkeypatch.setattr(replay, "_KEPT_SEGMENTS", 3)
+    monkeypatch.setattr(replay, "_KEPT_BYTES", 1)
     explanation = tuned_locator.explain(*question, mode="slow")
     assert not explanation._replay._traces
     explanation.rank_heads()
-    assert len(explanation._replay._traces) == 3
+    assert len(explanation._replay._traces) == 4
     assert relative_error(explanation.heatmap(0), expected) < 1e-4
 
 
@@ -95,7 +95,7 @@ def test_the_steps_that_the_guard_cut_are_listed(tuned_locator, query):
 
 def test_shares_divide_the_whole_attention(explanation):
     (weights,) = explanation.box(1)["y1"].weights()[:, 2, 5]
-    shares, picture = explanation.box(1)["y1"].shares(2, 5), explanation._replay.picture
+    shares, picture = explanation.box(1)["y1"].shares(2, 5), explanation._replay.image_slots
     first_of_answer = explanation._replay.prompt_length
     assert picture.stop - picture.start == 4 * 7
     assert sum(shares.values()) == pytest.approx(1, abs=1e-5)
@@ -144,7 +144,7 @@ def test_activations_are_found_by_name(explanation):
     added = found["language/layer_1/attention"] + found["language/layer_1/mlp"]
     assert relative_error(found["language/layer_0"] + added, found["language/layer_1"]) < 1e-6
     assert np.array_equal(
-        found["language/embedded"][explanation._replay.picture], found["projector"]
+        found["language/embedded"][explanation._replay.image_slots], found["projector"]
     )
 
 

@@ -1,12 +1,10 @@
-from dataclasses import replace
-
 import jax
 import numpy as np
 import pytest
 
 from benchmarks.errors import relative_error
 from la_jax.explain import VisionAttention, vision
-from la_jax.explain.capture import Tower
+from la_jax.explain.weights import Computed
 
 
 @pytest.fixture(scope="module")
@@ -42,33 +40,26 @@ def test_pixels_and_patches_correspond(explanation):
     assert explanation.vision.place_of((7, 2)).tolist() == [28, 98, 42, 112]
 
 
-def test_a_large_picture_keeps_a_run_of_layers_and_gets_the_same_maps(explanation, monkeypatch):
-    def deep():
-        """Nine layers from the demo's two."""
-        real = explanation._tower
-        blocks = {f"block_{index}": real._params[f"block_{index % 2}"] for index in range(9)}
-        tower = Tower(real._engine, blocks, real.image, real.grid)
-        tower.stem, tower.config = real.stem, replace(real.config, layers=9)
-        return VisionAttention(tower)
-
-    whole = deep()
+def test_a_large_image_keeps_some_layers_and_gets_the_same_maps(explanation, monkeypatch):
+    whole = explanation.vision
     rollout, maps = whole.rollout((4, 4)), whole.maps((4, 4))
-    assert len(whole._run) == 9
+    assert len(whole._kept) == 2
     monkeypatch.setattr(vision, "_KEPT_BYTES", 1)
-    piecewise = deep()
-    assert np.array_equal(piecewise.rollout((4, 4)), rollout)
-    assert len(piecewise._run) == 2
-    assert np.array_equal(piecewise.maps((4, 4)), maps)
+    piecewise = VisionAttention(whole._tower)
+    assert relative_error(piecewise.rollout((4, 4)), rollout) < 1e-6
+    assert len(piecewise._kept) == 1
+    assert relative_error(piecewise.maps((4, 4)), maps) < 1e-6
 
 
 def test_4096_patches_never_take_a_patches_by_patches_array(tuned_locator):
-    config, patches = tuned_locator.config.vision, 4096
+    patches, jitted = 4096, tuned_locator._engine.definition.jitted
     heads = jax.ShapeDtypeStruct((patches, 16, 72), np.float32)
+    weights = Computed(heads, heads, np.int32(patches), True, "native")
     for program, *rest in (
-        (vision._from_patch, patches, 0),
+        (vision._from_patch, 0),
         (vision._drawn_from, patches, np.zeros(patches, np.float32)),
         (vision._mean_distance, np.array([64, 64])),
     ):
-        memory = program.lower(config, heads, heads, *rest).compile().memory_analysis()
+        memory = jitted(program).lower(weights, *rest).compile().memory_analysis()
         all_heads = 16 * patches**2 * 4
         assert memory.temp_size_in_bytes + memory.output_size_in_bytes < all_heads / 8

@@ -7,7 +7,7 @@ import pytest
 import la_jax
 from benchmarks.errors import relative_error
 from benchmarks.first_step import first_step
-from la_jax.model.moonvit import resized_table
+from la_jax.ops.bicubic import resized_table
 from la_jax.processing.patches import to_patches
 from tests.support import DATA, SCENES
 

@@ -13,7 +13,7 @@ from benchmarks.errors import relative_error
 from la_jax.checkpoints.names import tensor_table
 from la_jax.formats import Format
 from la_jax.ops.api import matmul
-from la_jax.ops.masks import causal, only_for
+from la_jax.ops.masks import causal
 from la_jax.ops.weights import Packed
 from tests.ops.cases import random_tensor
 from tests.support import DATA, DEMO, read_jsonl, small_gguf
@@ -35,7 +35,7 @@ def job(precision):
 
 @cache
 def coordinate_logit_and_gradient(precision):
-    """For the first coordinate of the golden answer, on the picture and on its mirror image."""
+    """For the first coordinate of the golden answer, on the image and on its mirror image."""
     config, _, (pixels, prompt) = job(precision)
     place = RUN["token_ids"].index(config.tokens.box_start) + 1
     tokens = np.array([*prompt, *RUN["token_ids"][:place]])
@@ -64,20 +64,20 @@ def test_generate_under_jit_and_vmap_gives_the_golden_answer(precision):
 
 
 def test_the_pixel_gradient_matches_finite_differences():
-    both, pictures = coordinate_logit_and_gradient("exact")
+    both, images = coordinate_logit_and_gradient("exact")
     params = job("exact")[1]
-    _, gradients = both(pictures, params)
+    _, gradients = both(images, params)
     lengths = np.linalg.norm(gradients.reshape(2, -1), axis=1)
     step = 0.02 * gradients / lengths[:, None, None, None]
-    slopes = (both(pictures + step, params)[0] - both(pictures - step, params)[0]) / 0.04
+    slopes = (both(images + step, params)[0] - both(images - step, params)[0]) / 0.04
     np.testing.assert_allclose(slopes, lengths, rtol=0.02)
 
 
 def test_the_tuned_pixel_gradient_matches_the_exact_one():
     gradients = {}
     for precision in "exact", "tuned":
-        both, pictures = coordinate_logit_and_gradient(precision)
-        gradients[precision] = both(pictures, job(precision)[1])[1]
+        both, images = coordinate_logit_and_gradient(precision)
+        gradients[precision] = both(images, job(precision)[1])[1]
     assert relative_error(gradients["tuned"], gradients["exact"]) < 0.05
 
 
@@ -104,11 +104,11 @@ def test_vmap_over_packed_weights(precision):
 
 
 @PRECISIONS
-def test_padding_changes_no_other_row_and_reaches_the_kernels_as_zeros(precision):
+def test_padding_changes_no_other_token_and_reaches_the_kernels_as_zeros(precision):
     config, params, (_, prompt) = job(precision)
     model = la_jax.Qwen2(config.language).bind({"params": params["language"]})
     x, slots = model.embed(jnp.asarray(prompt[:12])), jnp.arange(12)
-    run = jax.jit(lambda end: model(x, visible=only_for(causal(slots), slots < end))[0])
+    run = jax.jit(lambda end: model(x, visible=causal(slots, end))[0])
     np.testing.assert_array_equal(run(7)[:7], run(12)[:7])
     assert np.isfinite(run(7)).all()
     if config.language.backend == "native":

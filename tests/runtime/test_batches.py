@@ -108,14 +108,14 @@ def test_items_are_taken_lazily(exact_locator):
     assert next(taken) < 20
 
 
-def test_rows_of_unlike_lengths_share_a_batch_as_its_cache_grows(random_locator):
+def test_answers_of_unlike_lengths_share_a_batch_as_its_cache_grows(random_locator):
     settings = {"mode": "slow", "max_new_tokens": 215}
     items = [(SCENES / f"0{n}.png", "find it " * (30 if n == 4 else 1)) for n in range(6)]
     alone = [random_locator.ask(*item, **settings) for item in items]
     assert tokens(random_locator.ask_many(items, 4, **settings)) == tokens(alone)
 
 
-def test_sampling_follows_the_index_and_not_the_row(exact_locator):
+def test_sampling_follows_the_index_and_not_the_entry(exact_locator):
     settings = {"mode": "slow", "temperature": 3.0, "max_new_tokens": 12}
     items = [question(GUARDED[0])] * 5
     single = tokens(exact_locator.ask_many(items, 1, **settings))
@@ -177,13 +177,15 @@ def test_threads_share_one_locator(tuned_locator):
 
 def test_a_second_round_compiles_nothing(exact_locator):
     settings, runs = HYBRID
-    stages = programs.see, programs.prefill_image, programs.prefill_query, programs.decode
+    stages = programs.encode_image, programs.prefill_image, programs.prefill_query, programs.decode
     list(exact_locator.ask_many(map(question, runs), 4, **settings))
     exact_locator.ask(*question(runs[0]), **settings)
-    before = [stage._cache_size() for stage in stages]
+    before = [exact_locator._engine.definition.jitted(stage)._cache_size() for stage in stages]
     changed = settings | {"max_new_tokens": 33, "temperature": 0.1, "top_k": 3, "seed": 9}
     list(exact_locator.ask_many(map(question, runs[::-1]), 4, **changed))
-    assert [stage._cache_size() for stage in stages] == before
+    assert [
+        exact_locator._engine.definition.jitted(stage)._cache_size() for stage in stages
+    ] == before
 
 
 def test_two_devices_give_the_golden_tokens():

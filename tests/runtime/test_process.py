@@ -75,11 +75,11 @@ def test_a_missing_compiler_is_an_obstacle_and_no_failure(tmp_path, monkeypatch)
 
 
 def test_ctrl_c_ends_a_long_answer(random_locator, monkeypatch):
-    spells, decode = [], programs.decode
+    chunks, decode = [], programs.decode
 
     def interrupted(*arguments):
-        spells.append(arguments)
-        if len(spells) == 2:
+        chunks.append(arguments)
+        if len(chunks) == 2:
             threading.Thread(target=os.kill, args=(os.getpid(), signal.SIGINT)).start()
         return decode(*arguments)
 
@@ -90,12 +90,12 @@ def test_ctrl_c_ends_a_long_answer(random_locator, monkeypatch):
             random_locator.ask("demo", "go on", mode="slow", max_new_tokens=30_000)
     finally:
         signal.signal(signal.SIGINT, before)
-    assert len(spells) <= 3
+    assert len(chunks) <= 3
     assert len(random_locator.ask("demo", "go on", mode="slow", max_new_tokens=5).token_ids) == 5
 
 
 @pytest.mark.parametrize(("side", "warns"), [(32, False), (160, True)])
-def test_a_picture_that_takes_minutes_is_announced(caplog, monkeypatch, side, warns):
+def test_an_image_that_takes_minutes_is_announced(caplog, monkeypatch, side, warns):
     monkeypatch.setenv("NPROC", "4")
     estimates.warn_if_slow(seeded.real_config().with_backend("native"), (side, side), CPU)
     assert ("--max-patches" in caplog.text) == warns
@@ -105,7 +105,7 @@ def test_buckets_are_few_and_near():
     vision = seeded.real_config().vision
     sizes = np.random.default_rng(0).integers(300, 701, (500, 2))
     patches = [np.prod(resized_size(*size, vision)).item() // 14**2 for size in sizes]
-    rows = [buckets.patch_rows(count, 4) for count in patches]
+    rows = [buckets.patches(count, 4) for count in patches]
     waste = np.divide(rows, patches) - 1
     assert len(set(rows)) <= 12
     assert waste.min() >= 0

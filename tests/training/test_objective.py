@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
-from la_jax import prepare, unpack
+from la_jax import LocateAnything, prepare, unpack
 from la_jax.checkpoints.names import tensor_table
-from la_jax.ops.masks import as_mask
+from la_jax.ops.masks import dense_mask
 from la_jax.processing.chat import answer_ids
 from la_jax.processing.patches import to_patches
-from la_jax.training.batches import into_passes
+from la_jax.training.batches import micro_batches
 from la_jax.training.objective import Batch, summed_loss
 from la_jax.training.parameters import frozen_part, join
-from la_jax.training.sequence import NO_TARGET, training_rows
+from la_jax.training.sequence import NO_TARGET, training_sequence
 from tests.support import DATA, DEMO, read_jsonl
 
 GOLDEN = read_jsonl(DATA / "small" / "training.jsonl")
@@ -24,8 +24,8 @@ def example(locator, golden):
     inputs = prepare(config, tokenizer, DEMO / golden["image"], golden["prompt"], "worker")
     answer = answer_ids(tokenizer, golden["answer"])
     patches, grid = to_patches(inputs.pixels, config.vision)
-    rows = training_rows(config, tokenizer, inputs.token_ids.tolist(), answer)
-    return Batch(patches, np.array(grid), rows)
+    sequence = training_sequence(config, tokenizer, inputs.token_ids.tolist(), answer)
+    return Batch(patches, np.array(grid), sequence)
 
 
 @pytest.fixture(scope="module")
@@ -37,15 +37,17 @@ def loss_and_norms(exact_locator, quick_compiling):
     weights = unpack({path: flatten_dict(params, sep="/")[path] for path in paths})
     frozen = frozen_part(params, paths)
     differentiate = jax.jit(
-        jax.value_and_grad(lambda own, frozen, batch: summed_loss(config, join(frozen, own), batch))
+        jax.value_and_grad(
+            lambda own, frozen, batch: summed_loss(LocateAnything(config), join(frozen, own), batch)
+        )
     )
 
     def compute(examples):
         # The longest sequence rides along without targets, so that one program serves all.
         longest = example(exact_locator, GOLDEN[2])
-        idle = longest.rows._replace(targets=np.full_like(longest.rows.targets, NO_TARGET))
-        filled = [*examples, *[longest._replace(rows=idle)] * (3 - len(examples))]
-        (batch,) = into_passes(filled, config, 1, 3)
+        idle = longest.sequence._replace(targets=np.full_like(longest.sequence.targets, NO_TARGET))
+        filled = [*examples, *[longest._replace(sequence=idle)] * (3 - len(examples))]
+        (batch,) = micro_batches(filled, config, 1, 3)
         loss, gradients = differentiate(weights, frozen, batch)
         return float(loss), {paths[path]: np.linalg.norm(g) for path, g in gradients.items()}
 
@@ -54,10 +56,10 @@ def loss_and_norms(exact_locator, quick_compiling):
 
 @pytest.mark.parametrize("golden", GOLDEN, ids=lambda golden: golden["image"])
 def test_sequences_are_the_official_ones(exact_locator, golden):
-    rows = example(exact_locator, golden).rows
-    assert rows.token_ids.tolist() == golden["input_ids"]
-    assert rows.positions.tolist() == golden["positions"]
-    assert rows.targets.tolist() == golden["targets"]
+    sequence = example(exact_locator, golden).sequence
+    assert sequence.token_ids.tolist() == golden["input_ids"]
+    assert sequence.positions.tolist() == golden["positions"]
+    assert sequence.targets.tolist() == golden["targets"]
 
 
 @pytest.mark.parametrize("golden", GOLDEN, ids=lambda golden: golden["image"])
@@ -78,10 +80,10 @@ def test_targets_past_the_first_chunk_of_logits_count(exact_locator, loss_and_no
 
 
 def test_a_block_sees_itself_and_what_precedes_its_first_token(exact_locator):
-    rows = example(exact_locator, GOLDEN[0]).rows
-    mask = np.asarray(as_mask(rows.visible, len(rows.visible)))
+    sequence = example(exact_locator, GOLDEN[0]).sequence
+    mask = np.asarray(dense_mask(sequence.mask, len(sequence.mask), len(sequence.mask)))
     conversation = 67
     assert (mask[:conversation] == np.tri(conversation, len(mask), dtype=bool)).all()
     for start in range(conversation, len(mask), 6):
-        expected = [*range(rows.positions[start]), *range(start, start + 6)]
+        expected = [*range(sequence.positions[start]), *range(start, start + 6)]
         assert all(np.flatnonzero(row).tolist() == expected for row in mask[start : start + 6])

@@ -1,0 +1,147 @@
+"""Noticing changes to the model's code in a running process.
+
+A traced program keeps the code that it was traced from. So whatever keeps a trace asks here, before
+using it, whether that code has been patched or is being intercepted.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax.linen import module as linen
+
+_CONTAINERS = (dict, list, set)
+
+
+class _Namespace(NamedTuple):
+    """A module or a class, and what it held when it was imported."""
+
+    owner: ModuleType | type
+    values: Mapping[str, Any]
+    contents: Mapping[str, Any]  # copies of the values that can change in place
+
+
+_watched: dict[str, _Namespace] = {}
+
+
+def watch(*modules: ModuleType) -> None:
+    """Take the present content of these modules, and of their classes, as the unpatched one."""
+    for module in modules:
+        members = vars(module).values()
+        classes = [c for c in members if isinstance(c, type) and c.__module__ == module.__name__]
+        owners: list[ModuleType | type] = [module, *classes]
+        for owner in owners:
+            values = {name: value for name, value in vars(owner).items() if name[:2] != "__"}
+            values |= {name: value for name, value in vars(owner).items() if callable(value)}
+            values |= {"__spec__": module.__spec__} if owner is module else {}
+            contents = {name: v.copy() for name, v in values.items() if type(v) in _CONTAINERS}
+            _watched.setdefault(repr(owner), _Namespace(owner, values, contents))
+
+
+def patches() -> list[Any]:
+    """The values that have replaced any of those that are watched."""
+    found = []
+    for owner, values, contents in _watched.values():
+        now = vars(owner)
+        found += [now.get(name) for name, value in values.items() if now.get(name) is not value]
+        found += [values[name] for name, content in contents.items() if values[name] != content]
+        if isinstance(owner, type):  # a new method hides an inherited one
+            found += [now[name] for name in now.keys() - values.keys() if callable(now[name])]
+    return found
+
+
+def reloaded_modules() -> list[str]:
+    return [
+        owner.__name__
+        for owner, values, _ in _watched.values()
+        if isinstance(owner, ModuleType) and owner.__spec__ is not values["__spec__"]
+    ]
+
+
+def is_intercepted() -> bool:
+    """Whether this thread is inside `flax.linen.intercept_methods`. Flax has no public way."""
+    return len(linen._global_interceptor_stack) > 0
+
+
+def reachable(*roots: Any) -> list[Any]:
+    """`roots` and what they can read: their code, closures, globals, methods and attributes.
+
+    It does not look into modules, installed libraries, or instances of la_jax's own classes.
+    """
+    found, visited, waiting = [], set(), list(roots)[::-1]
+    while waiting:
+        found.append(value := waiting.pop())
+        if id(value) not in visited:
+            visited.add(id(value))
+            waiting += list(_read_by(value, any(value is root for root in roots)))[::-1]
+    return found
+
+
+def are_same(these: list[Any], those: list[Any]) -> bool:
+    """Compare two results of `reachable`."""
+    return len(these) == len(those) and all(
+        a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and a == b)
+        for a, b in zip(these, those, strict=True)
+    )
+
+
+def functions_in(values: list[Any]) -> list[FunctionType]:
+    """Those among a result of `reachable` that it has looked into."""
+    opened = {id(value) for value in values if isinstance(value, CodeType)}
+    return [f for f in values if isinstance(f, FunctionType) and id(f.__code__) in opened]
+
+
+def names_in(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that some code mentions, its inner functions included."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+
+
+def _read_by(value: Any, is_root: bool) -> Iterator[Any]:
+    if isinstance(value, FunctionType):
+        if is_root or not _is_library(value.__globals__.get("__name__")):
+            yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
+            yield from (cell.cell_contents for cell in value.__closure__ or () if _is_set(cell))
+            yield from (value.__globals__.get(name) for name in names_in(value.__code__))
+        yield getattr(value, "__wrapped__", None)
+    elif isinstance(value, type):
+        if is_root or not _is_library(value.__module__):
+            yield from value.__bases__
+            yield from (v for name, v in vars(value).items() if name[:2] != "__" or callable(v))
+    elif isinstance(value, MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, dict):
+        yield from (*value.keys(), *value.values())
+    elif isinstance(value, list | tuple | set | frozenset):
+        yield from value
+    elif isinstance(value, np.ndarray):
+        yield hash(value.tobytes())
+    elif isinstance(value, SimpleNamespace) or _is_users(type(value).__module__):
+        yield from (type(value), getattr(value, "__dict__", None))
+    elif callable(value):  # such as a jitted function
+        yield inspect.getattr_static(value, "__wrapped__", None)
+
+
+def _is_set(cell: Any) -> bool:
+    return cell != type(cell)()
+
+
+def _is_users(module: str) -> bool:
+    return not (_is_library(module) or module.partition(".")[0] == "la_jax")
+
+
+def _is_library(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    installed = "site-packages" in file or "dist-packages" in file
+    return package in sys.stdlib_module_names or (
+        installed and package not in ("la_jax", "__main__")
+    )

@@ -1,0 +1,59 @@
+"""Which version of the reference the kernels compute.
+
+Each operation is pinned to a digest of the reference's source. Once the reference is edited or
+patched, the kernels would give another result, so they step aside and the reference runs. Whoever
+makes them agree again writes the new digest here, which the warning gives.
+"""
+
+import hashlib
+import inspect
+import logging
+from functools import cache
+from types import CodeType
+
+from la_jax import edits
+from la_jax.ops import reference
+
+log = logging.getLogger(__name__)
+
+PINS = {"attention": "50e4944ac1bcd3a7", "matmul": "38aa6ee6a51526de"}
+
+_NO_ARITHMETIC = ("la_jax.errors", "la_jax.formats", "la_jax.ops.weights")
+
+
+def kernels_match(operation: str) -> bool:
+    found = digest(operation)
+    if found != PINS[operation]:
+        _say_once(operation, found)
+    return found == PINS[operation]
+
+
+def digest(operation: str) -> str:
+    """Of the source of the reference's function, and of every function that it calls."""
+    root = getattr(reference, operation)
+    sources = {
+        _source(function.__code__)
+        for function in edits.functions_in(edits.reachable(root))
+        if function.__globals__.get("__name__") not in _NO_ARITHMETIC
+    }
+    return hashlib.sha256("".join([type(root).__name__, *sorted(sources)]).encode()).hexdigest()[
+        :16
+    ]
+
+
+@cache
+def _source(code: CodeType) -> str:
+    try:
+        return inspect.getsource(code)
+    except OSError:  # typed at a prompt
+        return repr(code)
+
+
+@cache
+def _say_once(operation: str, found: str) -> None:
+    log.warning(
+        "The reference %s was changed, so it runs in place of the faster "
+        "kernels. If they still agree with it, pin %s in la_jax/ops/pins.py.",
+        operation,
+        found,
+    )

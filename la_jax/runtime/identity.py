@@ -1,0 +1,60 @@
+"""What identifies a model, so that stored answers are never taken for another model's."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from la_jax.config import Options
+from la_jax.decoding.generate import generate_with
+from la_jax.modes import MODES, SHIPPED_MODES
+from la_jax.ops.weights import Packed
+from la_jax.runtime.definition import program
+from la_jax.runtime.engine import Engine
+
+_DECIDE_ANSWERS = ("model/*.py", "ops/*.py", "decoding/*.py", "processing/*.py", "modes.py")
+
+_generate = program(static=["options"])(generate_with)
+
+
+def model_digest(engine: Engine, files: Sequence[Path], options: Options) -> str:
+    """Of the weights, and of any edit to the code that was made in this process.
+
+    `files` must hold the engine's parameters. They count by content, so they may be moved.
+    """
+    weights = _files_digest(files) if files else _params_digest(engine)
+    if engine.definition.is_edited or MODES[options.mode] not in SHIPPED_MODES:
+        return hashlib.sha256((weights + _program_text(engine, options)).encode()).hexdigest()
+    return weights
+
+
+def source_digest() -> str:
+    """Of la_jax's own code for answering. An edit changes it, but so does an upgrade."""
+    package = Path(__file__).parent.parent
+    return _files_digest([path for pattern in _DECIDE_ANSWERS for path in package.glob(pattern)])
+
+
+def _files_digest(files: Sequence[Path]) -> str:
+    digests = []
+    for path in files:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def _params_digest(engine: Engine) -> str:
+    digest = hashlib.sha256(repr(engine.config).encode())
+    for leaf in jax.tree.leaves(engine.params, is_leaf=lambda leaf: isinstance(leaf, Packed)):
+        # What lies before a packed matrix depends on where it was put in memory.
+        array = np.asarray(leaf.data)[leaf.skip :] if isinstance(leaf, Packed) else np.asarray(leaf)
+        digest.update(array.ravel().view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _program_text(engine: Engine, options: Options) -> str:
+    """The whole job as XLA gets it, which holds every edit and every value that an edit reads."""
+    side = engine.config.vision.patch_size * engine.config.vision.merge_size
+    inputs = np.zeros((side, side, 3), np.float32), np.zeros(8, np.int32)
+    return engine.definition.jitted(_generate).lower(engine.params, *inputs, options).as_text()
