@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -54,6 +54,31 @@ def atomic(path: Path) -> Iterator[Path]:
     finally:
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """Keep other commands from writing a file or a folder. Raises `OutputError(busy)` if one is.
+
+    The system drops the lock when its process ends, however it ends.
+    """
+    import filelock
+
+    # A soft lock is a file's mere presence, which a killed process would leave behind.
+    lock = filelock.FileLock(lock_file(path), timeout=0, fallback_to_soft=False)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock)
+        except filelock.Timeout as error:
+            raise OutputError(busy) from error
+        except OSError:
+            pass  # some cluster file systems have no locks: go on without one
+        yield
+
+
+def lock_file(path: Path) -> Path:
+    """Never `path` itself, which `atomic` may replace while it is locked."""
+    return path / ".lock" if path.is_dir() else path.with_name(f".{path.name}.lock")
 
 
 def write_text(path: Path, text: str) -> None:

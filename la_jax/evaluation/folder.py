@@ -4,17 +4,16 @@ import contextlib
 import hashlib
 import json
 import logging
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from la_jax.data.dataset import Dataset, Id
 from la_jax.data.readers import fields
 from la_jax.errors import DatasetError, OutputError
 from la_jax.evaluation.outcomes import VERSION, Outcome, check_version
-from la_jax.files import cannot_write, check_writable, write_text
+from la_jax.files import cannot_write, check_writable, lock_file, locked, write_text
 
 log = logging.getLogger("la_jax.evaluation")
 
@@ -102,10 +101,10 @@ class RunFolder:
             except OSError as error:
                 raise cannot_write(path, error) from error
 
-        with contextlib.ExitStack() as stack:
+        busy = f"Another command is writing to {self.path}: wait, or choose another --output."
+        with locked(path, busy), contextlib.ExitStack() as stack:
             try:
                 file = stack.enter_context(path.open("ab", buffering=0))
-                self._lock(file)
                 file.truncate(path.read_bytes().rfind(b"\n") + 1)  # drop a line cut short
             except OSError as error:
                 raise cannot_write(path, error) from error
@@ -119,6 +118,7 @@ class RunFolder:
         for file in self._journals():
             if file != self.predictions_file:
                 file.unlink(missing_ok=True)
+                lock_file(file).unlink(missing_ok=True)
 
     def _journals(self) -> list[Path]:
         return sorted(
@@ -141,17 +141,3 @@ class RunFolder:
                         "give all processes the same command, and a new --output."
                     )
                 yield key, outcome
-
-    def _lock(self, file: BinaryIO) -> None:
-        if sys.platform == "win32":
-            return
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise OutputError(
-                f"Another command is writing to {self.path}: wait, or choose another --output."
-            ) from error
-        except OSError:
-            pass  # some cluster file systems have no locks, and a doubled line does no harm

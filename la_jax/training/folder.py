@@ -11,14 +11,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from la_jax.checkpoints import finetuned
 from la_jax.checkpoints.orbax import quiet_orbax, restore
 from la_jax.errors import CheckpointError, OutputError
 from la_jax.evaluation.folder import Identity, check_same_run
-from la_jax.files import atomic, cannot_write, check_writable, write_text
+from la_jax.files import atomic, cannot_write, check_writable, locked, write_text
 from la_jax.training.recipe import LORA_SCALE
 
 Arrays = dict[str, np.ndarray]  # by path
@@ -54,13 +53,8 @@ class RunFolder:
         # A marker among a model's files would hide that model.
         if not self._marker.exists() and any(self.path.glob("[!.]*")):
             raise OutputError(f"{self.path} holds other files: choose a new folder as --output.")
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
-            except filelock.Timeout as error:
-                raise OutputError(
-                    f"Another command is training in {self.path}: wait, or choose another --output."
-                ) from error
+        busy = f"Another command is training in {self.path}: wait, or choose another --output."
+        with locked(self.path, busy):
             yield
 
     def check(self, identity: Identity) -> None:
@@ -103,6 +97,7 @@ class RunFolder:
                     checkpointer.save(draft / name, unflatten_dict(arrays, sep="/"))
                 except ValueError as error:  # how TensorStore reports a full disk
                     raise OSError(" ".join(str(error).split())[:200]) from error
+        # Not Orbax's CheckpointManager: it deletes in place, so a kill leaves half a checkpoint.
         for _, old in sorted(finetuned.saved_steps(self.path).items())[:-_KEPT]:
             shutil.rmtree(old.rename(old.with_name(f".partial-{old.name}")))
 
