@@ -43,7 +43,7 @@ def read(folder: Path, heirs: tuple[Path, ...] = ()) -> Checkpoint:
     weights = saved[max(saved)] / WEIGHTS
     # An adapter's halves are at most two squares of its weight's longer side.
     most = sum(math.prod(t.shape) + 2 * max(t.shape) ** 2 for t in base.tensors.values())
-    tuned = _laid_over(base, dict(restore(weights, most)), record.number("lora_scale"), weights)
+    tuned = _laid_over(base, restore(weights, most), record.number("lora_scale"), weights)
     layout = f"fine-tuned run (step {max(saved)}) over {base.layout}"
     return replace(tuned, layout=layout, files=files_of(folder, base))
 

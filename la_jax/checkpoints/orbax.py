@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib import import_module
 from pathlib import Path, PureWindowsPath
@@ -63,7 +63,7 @@ def read(folder: Path) -> Checkpoint:
     config, tokenizer = huggingface.read_description(folder)
     weights = sum(math.prod(entry.shape) for entry in tensor_table(config))
     stored = {}
-    for path, array in restore(folder / PARAMS, weights):
+    for path, array in restore(folder / PARAMS, weights).items():
         if not isinstance(array, np.ndarray) or array.dtype not in _FORMATS:
             raise damaged(folder, f"holds {quoted(path)} as something other than floats")
         stored[path] = Tensor(_FORMATS[array.dtype], array.shape, array.ravel().view(np.uint8))
@@ -72,14 +72,17 @@ def read(folder: Path) -> Checkpoint:
     return Checkpoint(config, tensors, tokenizer, "Orbax", files)
 
 
-def restore(folder: Path, most_weights: int) -> list[tuple[str, Any]]:
+def restore(folder: Path, most_weights: int) -> dict[str, Any]:
+    """The saved tree's arrays, by path."""
+    from flax.traverse_util import flatten_dict  # imports JAX, which other layouts do without
+
     try:
         with quiet_orbax() as ocp, closing(_reader(ocp)) as handler:
             place = import_module("etils.epath").Path(folder.resolve())
-            claimed = sum(_room(leaf) for _, leaf in _leaves(handler.metadata(place).tree))
+            claimed = sum(map(_room, flatten_dict(handler.metadata(place).tree).values()))
             if claimed > most_weights:
                 raise ValueError("it claims more weights than config.json describes")
-            return list(_leaves(handler.restore(place, args=ocp.args.PyTreeRestore())))
+            return flatten_dict(handler.restore(place, args=ocp.args.PyTreeRestore()), sep="/")
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:  # Orbax and TensorStore raise a dozen built-in kinds
@@ -119,11 +122,3 @@ def _reader(ocp: Any) -> Any:
     handlers = (np.ndarray, OneByOne()), (import_module("jax").Array, SavedFromJax())
     registry = ocp.type_handlers.create_type_handler_registry(*handlers)
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
-
-
-def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{name}/")
-        else:
-            yield prefix + name, value

@@ -41,14 +41,9 @@ def write(stream: Stream, folder: Path) -> None:
 
 
 def _tree(stream: Stream) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for path in stream.formats:
-        *parents, name = path.split("/")
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[name] = _Promise(stream, path)
-    return tree
+    from flax.traverse_util import unflatten_dict  # imports JAX, which other layouts do without
+
+    return unflatten_dict({path: _Promise(stream, path) for path in stream.formats}, sep="/")
 
 
 def _one_by_one(ocp: Any) -> Any:

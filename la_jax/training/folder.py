@@ -106,7 +106,7 @@ class RunFolder:
         folder = finetuned.saved_steps(self.path)[self.last_step]
 
         def like(name: str, expected: Arrays) -> Arrays:
-            found = dict(restore(folder / name, sum(a.nbytes // 4 for a in expected.values())))
+            found = restore(folder / name, sum(a.nbytes // 4 for a in expected.values()))
             if _shapes(found) != _shapes(expected):
                 raise CheckpointError(f"{folder / name} holds other arrays")
             return found
