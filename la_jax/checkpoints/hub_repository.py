@@ -60,13 +60,17 @@ class Repository:
         return self._error(f"the Hub's {self.repo_id} has {what}", remedy)
 
     def _cached_snapshot(self) -> Path | None:
-        from huggingface_hub import constants
+        from huggingface_hub import snapshot_download
 
-        root = Path(constants.HF_HUB_CACHE, f"models--{self.repo_id.replace('/', '--')}")
-        ref = root / "refs" / self.revision
-        commit = ref.read_text(errors="replace").strip() if ref.is_file() else self.revision
-        snapshot = root / "snapshots" / commit
-        return snapshot if commit.isalnum() and snapshot.is_dir() else None
+        try:
+            # Asking for no file, because the cache holds only those that a model needed.
+            folder = snapshot_download(
+                self.repo_id, revision=self.revision, local_files_only=True, ignore_patterns="*"
+            )
+        except (OSError, ValueError):
+            return None
+        # An empty ref, as a full disk leaves it, leads to the folder of all snapshots.
+        return Path(folder) if Path(folder).name != "snapshots" else None
 
     def _refusal(self, error: Exception, note: str = "") -> CheckpointError:
         cause, remedy = self._explain(error)

@@ -163,6 +163,16 @@ def test_the_cache_serves_without_the_hub(hub, monkeypatch, cause):
         assert "--model demo" in message
 
 
+def test_a_cache_that_lists_more_files_than_it_holds(hub, monkeypatch):
+    files = open_checkpoint("org/cpp:q4_k").files
+    listing = {"size": 1, "blob_id": "0" * 40}
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
+    entries = dict.fromkeys(["la-q4_k.gguf", "README.md"], trees.TreeCacheEntry(**listing))
+    trees.write_tree_cache(str(files[0].parents[2]), COMMITS["main"], entries)
+    set_offline(monkeypatch, True)
+    assert open_checkpoint("org/cpp:q4_k").files == files
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
