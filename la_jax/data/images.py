@@ -9,24 +9,14 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from la_jax.data.dataset import Dataset, Sample
 from la_jax.data.readers.fields import Findings, listed
 from la_jax.errors import DatasetError, ImageError
-from la_jax.processing.images import read_image
+from la_jax.processing.images import orientation_of, oriented, read_image
 
 log = logging.getLogger("la_jax.evaluation")
-
-_TO_STORED = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_90,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_270,
-}
 
 
 class Framed(NamedTuple):
@@ -97,8 +87,9 @@ def load_image(sample: Sample, path: Path | None) -> Framed:
         raise ImageError(f"{sample.file_name} is not in the pictures' folder: put it there.")
     image = read_image(path.absolute())
     notes = []
-    if (turn := _turn_to_stored(path)) is not None:
-        stored = image.transpose(turn)
+    if (orientation := _orientation(path)) != 1:
+        # The two quarter turns undo each other, and every other orientation undoes itself.
+        stored = oriented(image, {6: 8, 8: 6}.get(orientation, orientation))
         # With no size to go by, follow the paper's code, which never reads EXIF.
         if not sample.size or _misfit(stored, sample.size) < _misfit(image, sample.size):
             image = stored
@@ -126,12 +117,12 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _turn_to_stored(path: Path) -> Image.Transpose | None:
+def _orientation(path: Path) -> int:
     try:
         with Image.open(path) as image:
-            return _TO_STORED.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+            return orientation_of(image)
     except Exception:  # whatever damaged metadata raises, the picture was read as stored
-        return None
+        return 1
 
 
 def _misfit(image: Image.Image, size: tuple[int, int]) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from la_jax import demo
 from la_jax.errors import ImageError, install_extra
@@ -23,16 +23,6 @@ SUFFIXES = frozenset(
 )
 
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-
-_TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 # Pillow's decoders report a damaged file with any of these. They also allocate what it claims.
 _DAMAGE = (
@@ -136,15 +126,26 @@ def _decode(image: Image.Image, name: str) -> Image.Image:
     except _DAMAGE as error:
         raise _damaged(name, error) from error
     rgb.info = {}  # with its orientation left in, a second reading would turn it again
-    turn = _turn_to_upright(image)
-    return rgb if turn is None else rgb.transpose(turn)
+    orientation = orientation_of(image)
+    return rgb if orientation == 1 else oriented(rgb, orientation)
 
 
-def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+def orientation_of(image: Image.Image) -> int:
+    """The EXIF orientation, from 1 (stored upright) to 8."""
     try:
-        return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
     except _DAMAGE:
-        return None  # viewers, too, show a picture with damaged metadata as it is stored
+        return 1  # viewers, too, show an image with damaged metadata as it is stored
+    return next((known for known in range(1, 9) if known == orientation), 1)
+
+
+def oriented(image: Image.Image, orientation: int) -> Image.Image:
+    """A copy of an image without metadata, turned as an EXIF orientation says."""
+    # Given a file's whole EXIF block, Pillow would rewrite it, and fail on any damaged tag.
+    turned = image.copy()
+    turned.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(turned, in_place=True)
+    return turned
 
 
 def _to_rgb(image: Image.Image, name: str) -> Image.Image:
