@@ -19,7 +19,12 @@ WORD_PATTERN = (
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 BYTE_TOKENS = [chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte) for byte in range(256)]
-_BYTE_OF = {token: bytes([byte]) for byte, token in enumerate(BYTE_TOKENS)}
+_BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
+}
 
 _SHORT_TEXT = 1000  # bytes
 _BUILDING = threading.Lock()
@@ -54,7 +59,7 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """Added tokens are kept. Ids outside the vocabulary give nothing."""
         known = (index for index in map(int, ids) if 0 <= index < len(self.tokens))
-        return b"".join(map(self._bytes, known)).decode("utf-8", "replace")
+        return _decode_bytes("".join(map(self._spelling, known)))
 
     def token_id(self, token: str) -> int:
         index = self._added_ids[token] if token in self._added_ids else self._plain_ids.get(token)
@@ -64,16 +69,13 @@ class Tokenizer:
             )
         return index
 
-    def _bytes(self, index: int) -> bytes:
-        token = self.tokens[index]
-        if index in self.added:
-            return token.encode()
-        return b"".join(_BYTE_OF.get(character) or character.encode() for character in token)
+    def _spelling(self, index: int) -> str:
+        return _spell_bytes(self.tokens[index]) if index in self.added else self.tokens[index]
 
     def _encode_plain(self, text: str) -> list[int]:
         text = unicodedata.normalize("NFC", text)
         try:
-            spelled = "".join(BYTE_TOKENS[byte] for byte in text.encode())
+            spelled = _spell_bytes(text)
         except UnicodeEncodeError as error:
             raise PromptError(f"{text[:60]!r} is not valid Unicode: give it as UTF-8.") from error
         if len(spelled) > _SHORT_TEXT:
@@ -137,19 +139,34 @@ def _splitter(markup: frozenset[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
+def _spell_bytes(text: str) -> str:
+    return "".join(BYTE_TOKENS[byte] for byte in text.encode())
+
+
+def _decode_bytes(spelled: str) -> str:
+    # From tokenizers 1.0 on, a decoder runs only inside a tokenizer. One that knows just these
+    # characters takes microseconds to build.
+    ids = {character: index for index, character in enumerate(set(spelled))}
+    decoder = _build(
+        model={"type": "WordLevel", "vocab": ids, "unk_token": ""}, decoder=_BYTE_LEVEL
+    )
+    return decoder.decode([ids[character] for character in spelled])
+
+
 def _build_bpe(vocabulary: list[str], merges: list[str]) -> Any:
+    split = {"pattern": {"Regex": WORD_PATTERN}, "behavior": "Isolated", "invert": False}
+    steps = [{"type": "Split", **split}, _BYTE_LEVEL]
+    ids = {token: index for index, token in enumerate(vocabulary)}
+    return _build(
+        pre_tokenizer={"type": "Sequence", "pretokenizers": steps},
+        model={"type": "BPE", "vocab": ids, "merges": merges},
+    )
+
+
+def _build(**parts: dict[str, Any]) -> Any:
     import tokenizers
 
     # The JSON description is the one way in that tokenizers 0.2x and 1.0 share.
-    split = {"pattern": {"Regex": WORD_PATTERN}, "behavior": "Isolated", "invert": False}
-    spell = {"add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    steps = [{"type": "Split", **split}, {"type": "ByteLevel", **spell}]
-    ids = {token: index for index, token in enumerate(vocabulary)}
-    description = {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "model": {"type": "BPE", "vocab": ids, "merges": merges},
-    }
-    bpe: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
-    return bpe.compile() if hasattr(bpe, "compile") else bpe
+    description = {"version": "1.0", "added_tokens": [], **parts}
+    built: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
+    return built.compile() if hasattr(built, "compile") else built
