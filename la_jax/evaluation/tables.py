@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from html import escape
 from typing import Any, NamedTuple
 
 Rows = Mapping[str, Mapping[str, float]]
@@ -36,13 +35,6 @@ class Table(NamedTuple):
         return "\n".join(
             "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines
         )
-
-    def as_html(self) -> str:
-        def row(tag: str, cells: Sequence[str]) -> str:
-            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-        body = "".join(row("td", cells) for cells in self.rows)
-        return f"<table><thead>{row('th', self.header)}</thead><tbody>{body}</tbody></table>"
 
 
 def summary(metrics: Mapping[str, Any]) -> list[Table]:
