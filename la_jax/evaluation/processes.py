@@ -13,6 +13,7 @@ LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 _FIRST_PORT = 61000  # Linux hands out no port from here on by itself
 _PATIENCE = 30 * 24 * 3600  # seconds that a process waits for the others to finish
 
+# JAX's own detection is private, reads only os.environ, and does not know PMI.
 # Each launcher's variables: the rank, the count, and the same two within one machine.
 _LAUNCHERS = (
     tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),

@@ -58,6 +58,7 @@ def _read_text(path: Path) -> str:
         raise DatasetError(f"Cannot read {path} ({cause}): give a JSON or JSONL file.") from error
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         raise DatasetError(f"{path} is compressed: unpack it, and give the JSON file inside.")
+    # Not charset_normalizer: it garbles UTF-8 with a stray byte, and refuses bytes such as 0x81.
     encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)
