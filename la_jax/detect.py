@@ -18,7 +18,8 @@ from la_jax.cli import flags
 from la_jax.cli.places import Places, add_place_flags, read_places
 from la_jax.cli.questions import Questions, add_question_flags, read_questions
 from la_jax.cli.running import leave, progress, run
-from la_jax.cli.writers import CocoExport, JsonLines, save_image
+from la_jax.cli.writers import JsonLines, save_image
+from la_jax.data.coco_writer import CocoExport
 from la_jax.errors import LaJaxError, OptionError, install_extra
 from la_jax.processing.images import ImageLike, read_image
 from la_jax.result import Result

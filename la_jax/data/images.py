@@ -16,7 +16,7 @@ from la_jax.data.readers.fields import Findings, listed
 from la_jax.errors import DatasetError, ImageError
 from la_jax.processing.images import orientation_of, oriented, read_image
 
-log = logging.getLogger("la_jax.evaluation")
+log = logging.getLogger("la_jax.data")
 
 
 class Framed(NamedTuple):

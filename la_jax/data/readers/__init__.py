@@ -12,7 +12,7 @@ from la_jax.data.readers.json_file import read_records
 from la_jax.data.readers.lines import is_odvg, is_paper, read_odvg, read_paper
 from la_jax.errors import DatasetError
 
-log = logging.getLogger("la_jax.evaluation")
+log = logging.getLogger("la_jax.data")
 
 
 def read_dataset(

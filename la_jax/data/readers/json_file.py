@@ -8,7 +8,7 @@ from typing import Any
 
 from la_jax.errors import DatasetError
 
-log = logging.getLogger("la_jax.evaluation")
+log = logging.getLogger("la_jax.data")
 
 MAX_FILE_BYTES = 4 * 2**30
 
