@@ -9,6 +9,7 @@ import hashlib
 import json
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ import numpy as np
 from la_jax import demo
 from la_jax.checkpoints.checkpoint import Checkpoint
 from la_jax.checkpoints.names import EMBEDDING, HEAD
-from la_jax.checkpoints.opening import open_checkpoint
 from la_jax.checkpoints.orbax import read_marker, restore
 from la_jax.checkpoints.reading import quoted, release
 from la_jax.checkpoints.settings import Fields
@@ -29,9 +29,11 @@ MARKER, CHECKPOINTS, WEIGHTS = "finetune.json", "checkpoints", "weights"
 FORMAT, VERSION = "la_jax.finetune", 1
 LORA_A, LORA_B = "/lora_a", "/lora_b"
 
+Opener = Callable[[str | Path, str | None], Checkpoint]  # from a model's name and its mmproj
 
-def read(folder: Path, heirs: tuple[Path, ...] = ()) -> Checkpoint:
-    """The run's latest checkpoint. `heirs` are the runs, trained from this one, that led here."""
+
+def read(folder: Path, open_base: Opener, heirs: tuple[Path, ...] = ()) -> Checkpoint:
+    """The run's latest checkpoint. `heirs` are the runs being opened that build on this one."""
     record = read_record(folder)
     if not (saved := saved_steps(folder)):
         raise CheckpointError(
@@ -39,7 +41,7 @@ def read(folder: Path, heirs: tuple[Path, ...] = ()) -> Checkpoint:
         )
     if folder.resolve() in heirs:
         raise CheckpointError(f"{folder} names itself among its bases.")
-    base = _find_base(folder, record.section("base"), (*heirs, folder.resolve()))
+    base = _find_base(folder, record.section("base"), open_base, (*heirs, folder.resolve()))
     weights = saved[max(saved)] / WEIGHTS
     # An adapter's halves are at most two squares of its weight's longer side.
     most = sum(math.prod(t.shape) + 2 * max(t.shape) ** 2 for t in base.tensors.values())
@@ -84,7 +86,9 @@ def describe_base(
     return record | {"digest": _digest(base), "stamps": _stamps(base)}
 
 
-def _find_base(folder: Path, record: Fields, heirs: tuple[Path, ...]) -> Checkpoint:
+def _find_base(
+    folder: Path, record: Fields, open_base: Opener, heirs: tuple[Path, ...]
+) -> Checkpoint:
     """Where it was, or else where it is if it moved along with the run."""
     problems: list[str] = []  # the most telling first
     for model, mmproj in dict.fromkeys(_places(folder, record, moved) for moved in (False, True)):
@@ -93,11 +97,11 @@ def _find_base(folder: Path, record: Fields, heirs: tuple[Path, ...]) -> Checkpo
             continue
         try:
             if model == demo.NAME:  # by its path, as the warning about four shapes may be untrue
-                base = open_checkpoint(demo.MODEL)
+                base = open_base(demo.MODEL, None)
             elif Path(model, MARKER).is_file():
-                base = read(Path(model), heirs)
+                base = read(Path(model), open_base, heirs)
             else:
-                base = open_checkpoint(model, mmproj)
+                base = open_base(model, mmproj)
         except CheckpointError as error:
             problems.insert(0, f"cannot be opened ({str(error).rstrip('.')})")
             continue

@@ -2,21 +2,16 @@
 
 import logging
 import os
-from importlib import import_module
 from pathlib import Path
 
 from la_jax import demo
-from la_jax.checkpoints import hub, huggingface, llama_cpp, locate_cpp
+from la_jax.checkpoints import finetuned, hub, huggingface, llama_cpp, locate_cpp, orbax
 from la_jax.checkpoints.checkpoint import Checkpoint
 from la_jax.checkpoints.gguf_file import read_gguf
 from la_jax.checkpoints.reading import cannot_read, quoted
 from la_jax.errors import CheckpointError
 
 log = logging.getLogger(__name__)
-
-# The file that marks a folder as one of ours, and the module that reads it. These modules are
-# imported on demand, because they need Orbax and so JAX.
-_OWN_LAYOUTS = {"finetune.json": "finetuned", "la_jax.json": "orbax"}
 
 
 def open_checkpoint(
@@ -55,10 +50,10 @@ def _local_path(model: str | os.PathLike[str]) -> Path | None:
 
 
 def _read_folder(folder: Path, mmproj: Path | None) -> Checkpoint:
-    for marker, module in _OWN_LAYOUTS.items():
-        if (folder / marker).exists():
-            checkpoint: Checkpoint = import_module(f"{__package__}.{module}").read(folder)
-            return checkpoint
+    if (folder / finetuned.MARKER).exists():
+        return finetuned.read(folder, open_checkpoint)
+    if (folder / orbax.MARKER).exists():
+        return orbax.read(folder)
     models = sorted(
         file for file in folder.glob("[!.]*.gguf") if not llama_cpp.is_mmproj(file.name)
     )
