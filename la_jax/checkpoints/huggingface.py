@@ -59,7 +59,7 @@ def read(folder: Path) -> Checkpoint:
     may_tie = bool(settings.section("text_config").get("tie_word_embeddings", True))
     stored = _read_shards(folder, shards)
     tensors = match_tensors(
-        folder, config, stored, lambda entry: entry.huggingface, may_tie=may_tie
+        folder, config, stored, lambda entry: entry.names["huggingface"], may_tie=may_tie
     )
     files = tuple(folder / name for name in (*shards, *small_files(present)))
     return Checkpoint(config, tensors, tokenizer, "Hugging Face", files)

@@ -59,8 +59,8 @@ def read(file: GgufFile, mmproj: Path | None) -> Checkpoint:
     stored = file.tensors | tower.tensors
     fused = [entry for entry in tensor_table(config) if "/wqkv/" in entry.path]
     for entry in fused:
-        _fuse(tower.path, stored, entry.llama_cpp, entry.shape)
-    tensors = match_tensors(pair, config, stored, lambda entry: entry.llama_cpp)
+        _fuse(tower.path, stored, entry.names["llama_cpp"], entry.shape)
+    tensors = match_tensors(pair, config, stored, lambda entry: entry.names["llama_cpp"])
     for entry in fused:
         tensors[entry.path] = _restore_rotary_order(tensors[entry.path], config.vision.heads)
     return Checkpoint(config, tensors, tokenizer, "llama.cpp", (file.path, tower.path))

@@ -68,5 +68,7 @@ def read(file: GgufFile) -> Checkpoint:
     )
     config = make_config(file.path, vision, language, tokenizer)
     check_token_ids(settings, TOKEN_KEYS, config)
-    tensors = match_tensors(file.path, config, file.tensors, lambda entry: entry.locate_cpp)
+    tensors = match_tensors(
+        file.path, config, file.tensors, lambda entry: entry.names["locate_cpp"]
+    )
     return Checkpoint(config, tensors, tokenizer, "locate-anything.cpp", (file.path,))

@@ -20,7 +20,7 @@ def write(stream: Stream, folder: Path) -> None:
     for number, entries in enumerate(shards, start=1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_shard(stream, entries, folder / name)
-        shard_of |= {entry.huggingface: name for entry in entries}
+        shard_of |= {entry.names["huggingface"]: name for entry in entries}
     size = sum(map(stream.size, stream.formats))
     write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": shard_of})
 
@@ -43,7 +43,7 @@ def _write_shard(stream: Stream, entries: list[Entry], path: Path) -> None:
     end = 0
     for entry in entries:
         start, end = end, end + stream.size(entry.path)
-        header[entry.huggingface] = {
+        header[entry.names["huggingface"]] = {
             "dtype": stream.formats[entry.path].name,
             "shape": entry.file_shape,
             "data_offsets": [start, end],

@@ -51,7 +51,9 @@ def write(stream: Stream, path: Path) -> None:
     for entry in table:
         kind = gguf.GGMLQuantizationType(stream.formats[entry.path].gguf_id)
         size = stream.size(entry.path)
-        header.add_tensor_info(entry.locate_cpp, entry.file_shape, np.dtype("f4"), size, kind)
+        header.add_tensor_info(
+            entry.names["locate_cpp"], entry.file_shape, np.dtype("f4"), size, kind
+        )
     try:
         header.write_header_to_file()
         header.write_kv_data_to_file()
