@@ -97,7 +97,8 @@ class RunFolder:
                     checkpointer.save(draft / name, unflatten_dict(arrays, sep="/"))
                 except ValueError as error:  # how TensorStore reports a full disk
                     raise OSError(" ".join(str(error).split())[:200]) from error
-        # Not Orbax's CheckpointManager: it deletes in place, so a kill leaves half a checkpoint.
+        # Renamed first, so that a kill leaves no half-deleted step. Orbax's CheckpointManager
+        # either deletes in place or only renames.
         for _, old in sorted(finetuned.saved_steps(self.path).items())[:-_KEPT]:
             shutil.rmtree(old.rename(old.with_name(f".partial-{old.name}")))
 
