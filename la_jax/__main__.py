@@ -9,8 +9,8 @@ from la_jax.cli.flags import new_parser
 from la_jax.cli.running import leave
 
 COMMANDS = {
-    "detect": "find things in pictures",
-    "evaluate": "score a model on annotated pictures",
+    "detect": "find things in images",
+    "evaluate": "score a model on annotated images",
     "finetune": "train a model on your own annotations",
     "convert": "write a model in another layout or quantization",
 }

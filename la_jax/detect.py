@@ -1,4 +1,4 @@
-"""Find things in pictures. Prints one line of JSON for each picture.
+"""Find things in images. Prints one line of JSON for each image.
 
 examples:
   la-jax detect --model demo --classes "red square" "green circle" --annotated annotated.png
@@ -31,7 +31,7 @@ log = logging.getLogger("la_jax")
 
 FIGURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 
-Outcome = list[Result] | LaJaxError  # a picture's answer to each prompt, or why it has none
+Outcome = list[Result] | LaJaxError  # an image's answer to each prompt, or why it has none
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,17 +54,15 @@ def _detect(args: argparse.Namespace) -> int:
     places = read_places(args)
     if places.attention:
         _check_attention(places, questions)
-    if not places.lone and not any(path.exists() for path in places.pictures):
-        read_image(places.pictures[0])  # raises, with the reason
-    pictures: Sequence[ImageLike] = (
-        [read_image(places.pictures[0])] if places.lone else places.pictures
-    )
+    if not places.lone and not any(path.exists() for path in places.images):
+        read_image(places.images[0])  # raises, with the reason
+    images: Sequence[ImageLike] = [read_image(places.images[0])] if places.lone else places.images
 
     locator = flags.load_locator(args)
     if not places.attention:
-        outcomes = _ask(locator, pictures, questions, args.batch_size, options)
+        outcomes = _ask(locator, images, questions, args.batch_size, options)
         return _report(outcomes, questions, places, args.model)
-    explanation = locator.explain(pictures[0], questions.prompts[0], **options)
+    explanation = locator.explain(images[0], questions.prompts[0], **options)
     status = _report([[explanation.result]], questions, places, args.model)
     explanation.save(places.attention)
     log.info("Wrote %s", places.attention)
@@ -72,8 +70,8 @@ def _detect(args: argparse.Namespace) -> int:
 
 
 def _check_attention(places: Places, questions: Questions) -> None:
-    if len(places.pictures) > 1 or len(questions.prompts) > 1:
-        raise OptionError("--attention explains one answer: give one picture and one query.")
+    if len(places.images) > 1 or len(questions.prompts) > 1:
+        raise OptionError("--attention explains one answer: give one image and one query.")
     if not str(places.attention).lower().endswith(FIGURE_SUFFIXES):
         raise OptionError(f"--attention writes a figure: use {', '.join(FIGURE_SUFFIXES)}.")
     if importlib.util.find_spec("matplotlib") is None:
@@ -83,13 +81,13 @@ def _check_attention(places: Places, questions: Questions) -> None:
 
 def _ask(
     locator: "Locator",
-    pictures: Sequence[ImageLike],
+    images: Sequence[ImageLike],
     questions: Questions,
     batch_size: int | None,
     options: dict[str, Any],
 ) -> Iterator[Outcome]:
-    # A picture's prompts follow one another, so they share its encoding.
-    items = [(picture, prompt) for picture in pictures for prompt in questions.prompts]
+    # An image's prompts follow one another, so they share its encoding.
+    items = [(image, prompt) for image in images for prompt in questions.prompts]
     answers = locator.ask_many(items, batch_size=batch_size, **options)
     while group := list(islice(answers, len(questions.prompts))):
         errors = [answer for answer in group if isinstance(answer, LaJaxError)]
@@ -97,15 +95,15 @@ def _ask(
 
 
 def _report(outcomes: Iterable[Outcome], questions: Questions, places: Places, model: str) -> int:
-    """Write each picture's results as they come. The status is 1 if any picture failed."""
-    total, failures = len(places.pictures), 0
+    """Write each image's results as they come. The status is 1 if any image failed."""
+    total, failures = len(places.images), 0
     with ExitStack() as stack:
         lines = stack.enter_context(closing(JsonLines(places.output)))
         coco = places.coco and CocoExport(places.coco, questions.classes, total, model)
         if coco:
             stack.callback(coco.close)
-        for index, outcome in enumerate(progress(outcomes, total, "picture")):
-            path = str(places.pictures[index])
+        for index, outcome in enumerate(progress(outcomes, total, "image")):
+            path = str(places.images[index])
             if isinstance(outcome, LaJaxError):
                 if places.lone:
                     raise outcome
@@ -123,7 +121,7 @@ def _report(outcomes: Iterable[Outcome], questions: Questions, places: Places, m
     if places.annotated and places.lone:
         log.info("Wrote %s", places.annotated[0])
     if failures:
-        log.error("%d of %d pictures failed, for the reasons above.", failures, total)
+        log.error("%d of %d images failed, for the reasons above.", failures, total)
     return 1 if failures else 0
 
 

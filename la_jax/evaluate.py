@@ -1,4 +1,4 @@
-"""Measure a model on a labelled set, score predictions made elsewhere, or compare two runs.
+"""Measure a model on a dataset, score predictions made elsewhere, or compare two runs.
 
   la-jax evaluate --model demo --annotations demo --output runs/demo
   la-jax evaluate --annotations instances.json --predictions results.json --output runs/scored
@@ -56,16 +56,16 @@ def _parser() -> argparse.ArgumentParser:
     parser = flags.new_parser("evaluate", __doc__)
     add = parser.add_argument
     add("--annotations", metavar="FILE", help="COCO, LVIS, MDETR, ODVG, the paper's JSONL, or demo")
-    add("--images", metavar="DIR", help="the pictures' folder (default: that of the annotations)")
-    add("--output", metavar="RUN", help="the folder for the answers, the figures and the report")
-    add("--limit", type=flags.count(), metavar="N", help="take only the first N pictures")
+    add("--images", metavar="DIR", help="the images' folder (default: that of the annotations)")
+    add("--output", metavar="RUN", help="the folder for the answers, the metrics and the report")
+    add("--limit", type=flags.count(), metavar="N", help="take only the first N images")
 
     add = parser.add_argument_group("questions").add_argument
     add(
         "--ask-for",
         choices=get_args(AskFor),
         default="present",
-        help="ask each picture for the classes present in it, as the paper does, or for all, "
+        help="ask each image for the classes present in it, as the paper does, or for all, "
         "as a detector is asked (default: %(default)s)",
     )
     add(
@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("without a model").add_argument
     add("--predictions", metavar="FILE", help="score COCO results, the paper's JSONL or a run's")
-    add("--compare", nargs=2, metavar="RUN", help="give the second run's figures minus the first's")
+    add("--compare", nargs=2, metavar="RUN", help="give the second run's metrics minus the first's")
     add(
         "--resamples",
         type=flags.count(),
@@ -158,7 +158,7 @@ def _compare(args: argparse.Namespace) -> None:
 
 
 def _show(result: evaluation.Evaluation, output: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"  # names from the set may not fit a plain terminal
+    encoding = sys.stdout.encoding or "utf-8"  # names from the dataset may not fit a plain terminal
     print(str(result).encode(encoding, "backslashreplace").decode(encoding))
     log.info("The report is %s.", Path(output) / "report.html")
 

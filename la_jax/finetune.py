@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="COCO, LVIS, MDETR, ODVG, the paper's JSONL, the official conversation JSONL, or demo",
     )
-    add("--images", metavar="DIR", help="the pictures' folder (default: that of the annotations)")
+    add("--images", metavar="DIR", help="the images' folder (default: that of the annotations)")
     add(
         "--output",
         required=True,
@@ -84,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("running (these may change when a run is resumed)").add_argument
     number: dict[str, Any] = {"type": flags.count(), "metavar": "N"}
     add("--validation", metavar="FILE", help="annotations to validate on, in place of --holdout")
-    add("--validation-images", metavar="DIR", help="their pictures' folder (default: as --images)")
+    add("--validation-images", metavar="DIR", help="their images' folder (default: as --images)")
     add("--validate-every", **number, help="steps between scores (default: a quarter of the run)")
     add(
         "--save-every",
@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         "--micro-batch-size",
         **number,
         help="examples that a device takes at once; a step adds up the gradients of as many "
-        "passes as it needs (default: chosen by the examples' size)",
+        "micro-batches as it needs (default: chosen by the examples' size)",
     )
     return parser
 
@@ -116,7 +116,7 @@ def _add_recipe_flags(parser: argparse.ArgumentParser) -> None:
     add("--method", "lora adapts the language model; every method trains the projector", Method)
     add("--rank", "of the language model's adapters", int)
     add("--vision-rank", "of adapters on the vision tower; 0 leaves it frozen", int)
-    add("--epochs", "passes over the set", float)
+    add("--epochs", "times to go through the dataset", float)
     add("--steps", "optimizer steps, in place of --epochs", int)
     add("--batch-size", "examples in a step, over all devices", int)
     add("--learning-rate", "AdamW's, at its peak", float)
@@ -126,7 +126,7 @@ def _add_recipe_flags(parser: argparse.ArgumentParser) -> None:
     add("--classes-per-query", "the most classes in one question", int)
     add("--absent-classes", "asked for, on average, for each class that is present", float)
     add("--template", "the chat template; the official trainer's is worker", Template)
-    add("--holdout", "pictures kept for validation (default: 1 in 20, at most 50)", int)
+    add("--holdout", "images kept for validation (default: 1 in 20, at most 50)", int)
     add("--seed", "for the adapters, the order and the questions", int)
 
 

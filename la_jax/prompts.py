@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 SEPARATOR = "</c>"
-COORDINATE_SCALE = 1000  # the token <1000> is the picture's far edge
+COORDINATE_SCALE = 1000  # the token <1000> is the image's far edge
 
 MAX_CHARACTERS = 1_000_000  # far past any context, and refused without tokenizing
 

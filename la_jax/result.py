@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 
 NO_CLASS = -1
-NOTEBOOK_SIDE = 1024  # pixels; a notebook stores every picture that it shows
+NOTEBOOK_SIDE = 1024  # pixels; a notebook stores every image that it shows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """The boxes and points of one answer, in pixels of the original, upright picture.
+    """The boxes and points of one answer, in pixels of the original, upright image.
 
     A confidence is the geometric mean of the probabilities of <box> and its coordinates.
     A class id is an index into `classes`, or -1 for a label that is none of them.
@@ -45,7 +45,7 @@ class Result:
     classes: tuple[str, ...]  # empty unless the question was a detect query
     answer: str
     token_ids: list[int]
-    steps: int  # passes of the language model
+    steps: int  # forward passes of the language model
     stop_reason: str  # "end", "length" or "repetition"
     timings: dict[str, float]  # seconds
     path: str | None
@@ -53,11 +53,11 @@ class Result:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The picture's width and height."""
+        """The image's width and height."""
         return self.image.size
 
     def draw(self) -> Image.Image:
-        """A copy of the picture with the boxes and points on it."""
+        """A copy of the image with the boxes and points on it."""
         return self._draw_on(self.image)
 
     def to_dict(self) -> dict[str, Any]:
@@ -126,7 +126,7 @@ class Result:
 
 
 def merge_results(results: Sequence[Result], classes: Sequence[str]) -> Result:
-    """Join several answers about one picture, as if `classes` had been asked for at once."""
+    """Join several answers about one image, as if `classes` had been asked for at once."""
     found = []
     offsets = accumulate((len(result.token_ids) for result in results), initial=0)
     for part, offset in zip(results, offsets, strict=False):
@@ -150,7 +150,7 @@ def merge_results(results: Sequence[Result], classes: Sequence[str]) -> Result:
 
 
 def label_key(label: str) -> str:
-    """What is left of a label without its case and its spacing, underscores included."""
+    """A label for comparing: without regard to case, spaces or underscores."""
     return "".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
 
 

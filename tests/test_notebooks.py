@@ -19,7 +19,7 @@ def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-def pictures(notebook):
+def images(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
 
 
@@ -27,9 +27,9 @@ def pictures(notebook):
 def test_it_runs_and_draws_what_it_was_committed_with(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     notebook = nbformat.read(path, as_version=4)
-    committed = pictures(notebook)
+    committed = images(notebook)
     nbclient.NotebookClient(notebook, startup_timeout=600).execute(cwd=tmp_path)
-    assert pictures(notebook) == committed > 0
+    assert images(notebook) == committed > 0
 
 
 @each_notebook

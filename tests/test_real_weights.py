@@ -7,7 +7,7 @@ import pytest
 
 from la_jax import Locator
 
-MODEL, PICTURE = os.environ.get("LA_JAX_REAL_MODEL"), os.environ.get("LA_JAX_CATS")
+MODEL, IMAGE = os.environ.get("LA_JAX_REAL_MODEL"), os.environ.get("LA_JAX_CATS")
 
 # As jacobsparts/locate-anything-rs reports them for q8_0, converted from pixels to thousandths.
 PUBLISHED = [
@@ -19,14 +19,12 @@ PUBLISHED = [
 
 
 @pytest.mark.skipif(
-    not (MODEL and PICTURE),
-    reason="set LA_JAX_REAL_MODEL to the real weights and LA_JAX_CATS to the cats picture",
+    not (MODEL and IMAGE),
+    reason="set LA_JAX_REAL_MODEL to the real weights and LA_JAX_CATS to the cats image",
 )
 @pytest.mark.parametrize("precision", ["tuned", "exact"])
 def test_the_cats_and_the_remotes(precision):
-    result = Locator.load(MODEL, precision=precision).detect(
-        PICTURE, ["cat", "remote"], mode="slow"
-    )
+    result = Locator.load(MODEL, precision=precision).detect(IMAGE, ["cat", "remote"], mode="slow")
     assert result.labels == [label for label, _ in PUBLISHED]
     thousandths = (result.xyxy / np.tile(result.size, 2) * 1000).round()
     np.testing.assert_allclose(thousandths, [box for _, box in PUBLISHED], atol=2, rtol=0)

@@ -89,7 +89,7 @@ def describe_base(
 def _find_base(
     folder: Path, record: Fields, open_base: Opener, heirs: tuple[Path, ...]
 ) -> Checkpoint:
-    """Where it was, or else where it is if it moved along with the run."""
+    """Open the base at its recorded path, or else at its path relative to the run."""
     problems: list[str] = []  # the most telling first
     for model, mmproj in dict.fromkeys(_places(folder, record, moved) for moved in (False, True)):
         if os.path.isabs(model) and not os.path.exists(model):  # noqa: PTH110, PTH117
@@ -131,7 +131,7 @@ def _stamps(base: Checkpoint) -> list[list[int]]:
 
 
 def _digest(base: Checkpoint) -> str:
-    """Of what the model computes with, so that its files may be moved or renamed."""
+    """A digest of weights and settings, so that the files may be moved or renamed."""
     vision, language = base.config.vision, base.config.language
     settings = [vision.heads, vision.mean, vision.std, language.heads, language.rope_base]
     digest = hashlib.sha256(json.dumps([settings, base.tokenizer.tokens]).encode())

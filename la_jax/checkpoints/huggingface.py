@@ -69,8 +69,8 @@ def read_description(folder: Path) -> tuple[Config, Tokenizer]:
     """Everything but the weights."""
     present = {path.name for path in folder.iterdir()}
     tokenizer = read_tokenizer([folder / name for name in tokenizer_files(present)])
-    pictures = _preprocessor(folder / PREPROCESSOR)
-    return _config(read_settings(folder / CONFIG), pictures, tokenizer), tokenizer
+    images = _preprocessor(folder / PREPROCESSOR)
+    return _config(read_settings(folder / CONFIG), images, tokenizer), tokenizer
 
 
 def read_settings(path: Path) -> Fields:
@@ -108,11 +108,11 @@ def _read_shards(folder: Path, shards: list[str]) -> dict[str, Tensor]:
 def _preprocessor(path: Path) -> Fields:
     if path.exists():
         return Fields.from_json(path)
-    log.warning("%s is missing: using the published picture settings.", path)
+    log.warning("%s is missing: using the published image settings.", path)
     return Fields(path, {})
 
 
-def _config(settings: Fields, pictures: Fields, tokenizer: Tokenizer) -> Config:
+def _config(settings: Fields, images: Fields, tokenizer: Tokenizer) -> Config:
     tower, text = settings.section("vision_config"), settings.section("text_config")
     rope = text.section("rope_parameters", {})  # where transformers 5 keeps the base
     tower.expect("model_type", "moonvit")
@@ -127,9 +127,9 @@ def _config(settings: Fields, pictures: Fields, tokenizer: Tokenizer) -> Config:
         **tower.counts(VISION_KEYS),
         merge_size=tower.square("merge_kernel_size"),
         table_size=(tower.count("init_pos_emb_height"), tower.count("init_pos_emb_width")),
-        max_patches=pictures.count("in_token_limit", PUBLISHED_MAX_PATCHES),
-        mean=pictures.per_channel("image_mean"),
-        std=pictures.per_channel("image_std"),
+        max_patches=images.count("in_token_limit", PUBLISHED_MAX_PATCHES),
+        mean=images.per_channel("image_mean"),
+        std=images.per_channel("image_std"),
     )
     sizes = text.counts(LANGUAGE_KEYS)
     language = LanguageConfig(

@@ -17,44 +17,44 @@ _STDOUT = ("-", "/dev/stdout")
 
 @dataclass(frozen=True)
 class Places:
-    pictures: list[Path]
-    names: list[str]  # of each picture, relative to the folder that holds all the inputs
-    lone: bool  # one picture, named outright
-    annotated: list[Path]  # one for each picture, or none
+    images: list[Path]
+    names: list[str]  # of each image, relative to the folder that holds all the inputs
+    lone: bool  # one image, named outright
+    annotated: list[Path]  # one for each image, or none
     output: Path | None
     coco: Path | None
     attention: Path | None
 
 
 def add_place_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("pictures and results").add_argument
+    add = parser.add_argument_group("images and results").add_argument
     add(
         "--input",
         nargs="+",
         action="extend",
         metavar="PATH",
-        help="pictures or folders; demo is a sample picture, and the default with --model demo",
+        help="images or folders; demo is a sample image, and the default with --model demo",
     )
     add("--output", metavar="FILE", help="write the JSON lines here instead of to stdout")
-    add("--annotated", metavar="PATH", help="draw the results: a picture, or a folder for several")
+    add("--annotated", metavar="PATH", help="draw the results: an image, or a folder for several")
     add("--coco", metavar="FILE", help="also write the boxes as COCO annotations")
-    add("--attention", metavar="FILE", help="draw where the model looked, for one picture")
+    add("--attention", metavar="FILE", help="draw where the model looked, for one image")
 
 
 def read_places(args: argparse.Namespace) -> Places:
     if not args.input and args.model != demo.NAME:
-        raise OptionError("No picture to look at: give pictures or a folder with --input.")
+        raise OptionError("No image to look at: give images or a folder with --input.")
     for flag in "input", "output", "annotated", "coco", "attention":
         # Most likely an unset shell variable. As a path it would mean the current folder.
         value = getattr(args, flag)
         if "" in (value if isinstance(value, list) else [value]):
             raise OptionError(f"--{flag} is empty: give it a path.")
     inputs = [demo.resolve(path, demo.SAMPLE) for path in args.input or [demo.SAMPLE]]
-    pictures = find_images(inputs)
-    lone = pictures == inputs[:1]
-    names = _relative_names(pictures, inputs)
+    images = find_images(inputs)
+    lone = images == inputs[:1]
+    names = _relative_names(images, inputs)
     places = Places(
-        pictures,
+        images,
         names,
         lone,
         annotated=[] if args.annotated is None else _annotated_paths(args.annotated, names, lone),
@@ -64,17 +64,17 @@ def read_places(args: argparse.Namespace) -> Places:
     )
     outputs = [path for path in (places.output, places.coco, places.attention) if path]
     model_files = [Path(path) for path in (args.model, args.mmproj) if path]
-    _check_distinct([*outputs, *places.annotated], [*pictures, *model_files])
+    _check_distinct([*outputs, *places.annotated], [*images, *model_files])
     for path in *outputs, *{path.parent: path for path in places.annotated}.values():
         check_writable(path)
     return places
 
 
-def _relative_names(pictures: list[Path], inputs: list[Path]) -> list[str]:
+def _relative_names(images: list[Path], inputs: list[Path]) -> list[str]:
     folders = [path if path.is_dir() else path.parent for path in inputs]
-    # Not resolved: a data set of links is known by the names of the links.
+    # Not resolved: a dataset of links is known by the names of the links.
     root = os.path.commonpath([os.path.abspath(folder) for folder in folders])  # noqa: PTH100
-    return [Path(os.path.relpath(picture, root)).as_posix() for picture in pictures]
+    return [Path(os.path.relpath(image, root)).as_posix() for image in images]
 
 
 def _annotated_paths(given: str, names: list[str], lone: bool) -> list[Path]:
@@ -83,7 +83,7 @@ def _annotated_paths(given: str, names: list[str], lone: bool) -> list[Path]:
         if lone:
             return [target]
         if target.suffix.lower() in SUFFIXES or target.exists():
-            raise OptionError(f"--annotated {given} is one file: give a folder for a set of them.")
+            raise OptionError(f"--annotated {given} is one file: give a folder for several images.")
     paths, used = [], set()
     for name in names:
         # Folded, because many file systems take a.png and A.png for the same file.
@@ -94,7 +94,7 @@ def _annotated_paths(given: str, names: list[str], lone: bool) -> list[Path]:
 
 
 def _output_names(name: str) -> Iterator[str]:
-    """Names for a picture's annotated copy, best first. All but JPEGs and PNGs become PNGs."""
+    """Names for an image's annotated copy, best first. All but JPEGs and PNGs become PNGs."""
     suffix = Path(name).suffix
     if suffix.lower() in (".jpg", ".jpeg", ".png"):
         name = name.removesuffix(suffix)

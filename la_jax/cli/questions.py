@@ -1,4 +1,4 @@
-"""What the detect command asks of each picture, and how the answers become one line of JSON."""
+"""What the detect command asks of each image, and how the answers become one line of JSON."""
 
 import argparse
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Questions:
-    """Prompts for one picture: each a question of its own, or the groups of one class list."""
+    """Prompts for one image: each a question of its own, or the groups of one class list."""
 
     prompts: tuple[Prompt, ...]
     split_classes: tuple[str, ...] = ()

@@ -92,7 +92,7 @@ def _messages_on_stderr() -> Iterator[None]:
     log.setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():
-            # Pillow remarks on odd metadata and large pictures, and then reads them well.
+            # Pillow remarks on odd metadata and large images, and then reads them well.
             warnings.filterwarnings("ignore", module=r"PIL\.")
             yield
     finally:

@@ -53,7 +53,7 @@ class JsonLines:
 
 
 def save_image(image: Image.Image, path: Path) -> None:
-    """Write a picture in the format that its suffix names, or else as PNG."""
+    """Write an image in the format that its suffix names, or else as PNG."""
     kind = Image.registered_extensions().get(path.suffix.lower())
     with atomic(path) as draft:
         try:

@@ -28,7 +28,7 @@ from la_jax.formats import FLOAT_TYPES
 _CODE = "nvidia/LocateAnything-3B--"
 _PROCESSOR = {"AutoProcessor": f"{_CODE}processing_locateanything.LocateAnythingProcessor"}
 
-# The official processor replaces <image-N> with the Nth picture's tokens.
+# The official processor replaces <image-N> with the Nth image's tokens.
 _CHAT_TEMPLATE = (
     "{% set pictures = namespace(seen=0) %}"
     "{% if messages[0].role != 'system' %}"
@@ -53,7 +53,7 @@ def write_description(stream: Stream, folder: Path) -> None:
     dtype = np.dtype(FLOAT_TYPES[stream.formats[EMBEDDING]]).name
     folder.mkdir()
     write_json(folder / CONFIG, _model_settings(checkpoint, dtype))
-    write_json(folder / PREPROCESSOR, _picture_settings(checkpoint.config.vision))
+    write_json(folder / PREPROCESSOR, _image_settings(checkpoint.config.vision))
     processor = {"auto_map": _PROCESSOR, "processor_class": "LocateAnythingProcessor"}
     write_json(folder / "processor_config.json", processor)
     write_json(folder / "chat_template.json", {"chat_template": _CHAT_TEMPLATE})
@@ -127,7 +127,7 @@ def _head_is_embedding(checkpoint: Checkpoint) -> bool:
     return True
 
 
-def _picture_settings(vision: VisionConfig) -> dict[str, Any]:
+def _image_settings(vision: VisionConfig) -> dict[str, Any]:
     name = "LocateAnythingImageProcessor"
     return {
         "auto_map": {"AutoImageProcessor": f"{_CODE}image_processing_locateanything.{name}"}

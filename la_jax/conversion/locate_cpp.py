@@ -71,10 +71,10 @@ def write(stream: Stream, path: Path) -> None:
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
     vision, language = config.vision, config.language
-    rows, columns = vision.table_size
-    if rows != columns:
+    height, width = vision.table_size
+    if height != width:
         raise CheckpointError(
-            f"locate-anything.cpp's layout cannot hold a position table of {rows}x{columns}: "
+            f"locate-anything.cpp's layout cannot hold a position table of {height}x{width}: "
             "convert to another layout."
         )
     ids = range(len(tokenizer.tokens))
@@ -86,7 +86,7 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
         **{key: getattr(vision, ours) for ours, key in VISION_KEYS.items()},
         "vit.head_dim": vision.head_size,
         "vit.merge_kernel_size": [vision.merge_size] * 2,
-        "vit.init_pos_emb_hw": rows,
+        "vit.init_pos_emb_hw": height,
         "vit.rope_theta": float(vision.rope_base),
         **{key: getattr(config.tokens, ours) for ours, key in TOKEN_KEYS.items()},
         "token.switch": tokenizer.token_id("<switch>"),

@@ -62,7 +62,7 @@ class CocoExport:
             "categories": list(self.categories.values()),
         }
         write_text(self.path, json.dumps(document) + "\n")
-        log.info("Wrote %s, with %d of %d pictures.", self.path, len(self.images), self.total)
+        log.info("Wrote %s, with %d of %d images.", self.path, len(self.images), self.total)
         if self.points:
             log.warning("COCO annotations hold boxes only: %d points are left out.", self.points)
 

@@ -1,4 +1,4 @@
-"""A labelled set in memory, whichever layout its file had.
+"""A labelled dataset in memory, whichever layout its file had.
 
 Boxes are (x1, y1, x2, y2) in pixels of the annotated frame.
 """
@@ -38,7 +38,7 @@ class Target:
     """One annotated object."""
 
     box: Box
-    crowd: bool = False  # a region of many objects, which excuses the predictions inside it
+    crowd: bool = False  # a region of many objects: predictions inside it are ignored
     area: float | None = None  # as annotated: in COCO it is the mask's, not the box's
     mask: Mask | None = None
     id: Id | None = None
@@ -58,7 +58,7 @@ class Target:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """One picture, what to ask about it, and the right answer. Samples may share a picture."""
+    """One image, what to ask about it, and the right answer. Samples may share an image."""
 
     id: Id
     file_name: str  # with forward slashes
@@ -78,7 +78,7 @@ class Sample:
 
     @property
     def from_coco(self) -> bool:
-        """Whether it is the paper's record of a COCO or LVIS picture, which have own rules."""
+        """Whether it is the paper's record of a COCO or LVIS image, which has its own rules."""
         return self.task == "detect" and self.dataset_name.lower() in ("coco", "lvis")
 
     @property
@@ -104,7 +104,7 @@ class Dataset:
 
     @cached_property
     def pictures(self) -> dict[str, list[int]]:
-        """Each picture's file name, with the positions of its samples."""
+        """Each image's file name, with the positions of its samples."""
         positions: dict[str, list[int]] = {}
         for position, sample in enumerate(self.samples):
             positions.setdefault(sample.file_name, []).append(position)
@@ -116,7 +116,7 @@ class Dataset:
         return {id_key(sample.id): position for position, sample in enumerate(self.samples)}
 
     def first(self, pictures: int | None) -> "Dataset":
-        """The samples of the first few pictures."""
+        """The samples of the first few images."""
         if pictures is None:
             return self
         check_count("limit", pictures)

@@ -1,4 +1,4 @@
-"""Finding a set's pictures, and turning each into the frame in which it was annotated."""
+"""Finding a dataset's images, and turning each into the frame in which it was annotated."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ log = logging.getLogger("la_jax.data")
 
 
 class Framed(NamedTuple):
-    """A picture turned as it was annotated. Boxes are in pixels of `size`, not of the image."""
+    """An image turned as it was annotated. Boxes are in pixels of `size`, not of the image."""
 
     image: Image.Image
     size: tuple[int, int]
@@ -28,7 +28,7 @@ class Framed(NamedTuple):
 
 
 def find_files(dataset: Dataset) -> dict[str, Path]:
-    """The file of each picture name that has one. Only files under `dataset.images` count."""
+    """The file of each image name that has one. Only files under `dataset.images` count."""
 
     @cache
     def entries(folder: Path) -> dict[str, Path]:
@@ -40,7 +40,7 @@ def find_files(dataset: Dataset) -> dict[str, Path]:
     def find(parts: list[str]) -> Path | None:
         path = dataset.images
         for part in parts:
-            # A set made on Windows or macOS may spell a name in another case or normal form.
+            # A dataset made on Windows or macOS may spell a name in another case or normal form.
             if os.path.exists(path / part):  # noqa: PTH110 (Path.exists raises on an overlong name)
                 path = path / part
             elif _folded(part) in entries(path):
@@ -58,12 +58,12 @@ def find_files(dataset: Dataset) -> dict[str, Path]:
 
 
 def check_images(dataset: Dataset) -> dict[str, Path]:
-    """`find_files`, but warns of missing pictures, and refuses what cannot be right."""
+    """`find_files`, but warns of missing images, and refuses what cannot be right."""
     files = find_files(dataset)
     missing = [name for name in dataset.pictures if name not in files]
     if not files:
         raise DatasetError(
-            f"None of the pictures is in {dataset.images.absolute()} ({listed(missing[:3])}): "
+            f"None of the images is in {dataset.images.absolute()} ({listed(missing[:3])}): "
             "give their folder with --images."
         )
     problems = Findings()
@@ -75,16 +75,14 @@ def check_images(dataset: Dataset) -> dict[str, Path]:
             problems.add("different names lead to one file", f"{other} and {name}")
     problems.refuse_any(dataset.images, "Give the folder that the names start from.")
     if missing:
-        log.warning(
-            "%d pictures are not in %s (%s).", len(missing), dataset.images, listed(missing)
-        )
+        log.warning("%d images are not in %s (%s).", len(missing), dataset.images, listed(missing))
     return files
 
 
 def load_image(sample: Sample, path: Path | None) -> Framed:
-    """Read a sample's picture from the file that `find_files` gave. May raise `ImageError`."""
+    """Read a sample's image from the file that `find_files` gave. May raise `ImageError`."""
     if path is None:
-        raise ImageError(f"{sample.file_name} is not in the pictures' folder: put it there.")
+        raise ImageError(f"{sample.file_name} is not in the images' folder: put it there.")
     image = read_image(path.absolute())
     notes = []
     if (orientation := _orientation(path)) != 1:
@@ -102,7 +100,7 @@ def load_image(sample: Sample, path: Path | None) -> Framed:
 
 
 def _guesses(sample: Sample) -> Iterator[list[str]]:
-    """Exports keep folders of the machine that made them, so drop those one by one."""
+    """Paths to try. Exports keep the exporting machine's folders, so drop those one by one."""
     for name in filter(None, (sample.file_name, sample.url_name)):
         parts = _parts(name)[-32:]
         for start in range(len(parts)):
@@ -121,7 +119,7 @@ def _orientation(path: Path) -> int:
     try:
         with Image.open(path) as image:
             return orientation_of(image)
-    except Exception:  # whatever damaged metadata raises, the picture was read as stored
+    except Exception:  # whatever damaged metadata raises, the image was read as stored
         return 1
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Int
 
-_MOST_DIGITS = 8  # of five bits each: more than any picture has pixels
+_MOST_DIGITS = 8  # of five bits each: more than any image has pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,11 +20,11 @@ class Mask:
 
     @classmethod
     def decode(cls, height: int, width: int, counts: str | list[int]) -> "Mask":
-        """Raises ValueError unless the runs cover the picture, and some pixel is set."""
+        """Raises ValueError unless the runs cover the image, and some pixel is set."""
         runs = _decompress(counts) if isinstance(counts, str) else np.array(counts, np.int64)
         pixels = height * width
         if runs.ndim != 1 or ((runs < 0) | (runs > pixels)).any() or runs.sum() != pixels:
-            raise ValueError("the runs do not cover the picture")
+            raise ValueError("the runs do not cover the image")
         if not runs[1::2].any():
             raise ValueError("the mask is empty")
         return cls(height, runs.cumsum())

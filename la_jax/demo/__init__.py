@@ -1,4 +1,4 @@
-"""A small trained checkpoint and some pictures for it, so that a first run needs no download."""
+"""A small trained checkpoint and some images for it, so that a first run needs no download."""
 
 import os
 from pathlib import Path

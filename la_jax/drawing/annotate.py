@@ -1,4 +1,4 @@
-"""Boxes, points and their labels, drawn on a picture."""
+"""Boxes, points and their labels, drawn on an image."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ PALETTE = (
 SMALLEST_TEXT = 11  # pixels
 LONGEST_LABEL = 48  # characters
 
-# With more marks than this, tags would hide the picture: a legend takes their place, provided
+# With more marks than this, tags would hide the image: a legend takes their place, provided
 # that there are colours enough to tell the labels apart.
 CROWD = 30
 
@@ -32,7 +32,7 @@ class Mark(NamedTuple):
 
 
 def annotate(image: Image.Image, marks: Sequence[Mark], classes: Sequence[str] = ()) -> Image.Image:
-    """A copy of `image` with `marks` on it. Each of `classes` keeps its colour in every picture."""
+    """A copy of `image` with `marks` on it. Each of `classes` keeps its colour in every image."""
     counts = Counter(mark.label for mark in marks)
     colours = label_colours([*classes, *counts])
     crowded = len(marks) > CROWD
@@ -42,7 +42,7 @@ def annotate(image: Image.Image, marks: Sequence[Mark], classes: Sequence[str] =
         for label, count in counts.most_common():
             canvas.legend_entry(label, f" × {count}", colours[label])
     else:
-        # The surest go first, since a tag that finds no free room is left out.
+        # The highest-scoring marks go first, since a tag that finds no free room is left out.
         for mark, extent in sorted(zip(marks, extents, strict=True), key=lambda p: -p[0].score):
             score = "" if crowded else f" {mark.score:.2f}"
             canvas.tag(extent, mark.label, score, colours[mark.label])
@@ -55,7 +55,7 @@ def label_colours(labels: Sequence[str]) -> dict[str, str]:
 
 
 class _Canvas:
-    """Draws in proportion to the picture, so that it looks the same when scaled to a screen."""
+    """Draws in proportion to the image, so that it looks the same when scaled to a screen."""
 
     def __init__(self, image: Image.Image, fine: bool) -> None:
         self.image = image.convert("RGB")
@@ -109,7 +109,7 @@ class _Canvas:
         return extent
 
     def _fit(self, label: str, suffix: str) -> tuple[list[fonts.Run], int]:
-        """A tag's text and width, with the label shortened until it fits across the picture."""
+        """A tag's text and width, with the label shortened until it fits across the image."""
         words = " ".join("".join(c if c.isprintable() else " " for c in label).split())
         for kept in range(min(len(words), LONGEST_LABEL), 0 if words else -1, -1):
             shown = words if kept == len(words) else words[:kept].rstrip() + "…"
@@ -124,7 +124,7 @@ class _Canvas:
         left, top, right, bottom = extent
         height = self.tag_height
         roomy = bottom - top >= 2 * height  # or a tag inside would hide the very thing it names
-        rows = [top - height, top, bottom, bottom - height] if roomy else [top - height, bottom]
+        tops = [top - height, top, bottom, bottom - height] if roomy else [top - height, bottom]
         last_x, last_y = self.image.width - width, self.image.height - height
 
         def along(y: int) -> list[int]:
@@ -133,7 +133,7 @@ class _Canvas:
             ends = (other[2] for other in self.taken if _overlap(row, other))
             return [left, right - width, *(end for end in ends if end < right)]
 
-        edges = [(max(0, min(x, last_x)), y) for y in rows for x in along(y)]
+        edges = [(max(0, min(x, last_x)), y) for y in tops for x in along(y)]
         level = max(0, min((top + bottom - height) // 2, last_y))
         for x, y in *edges, (right, level), (left - width, level):
             if 0 <= x <= last_x and 0 <= y <= last_y:

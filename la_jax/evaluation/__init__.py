@@ -1,4 +1,4 @@
-"""Labelled sets, and how good a model's answers to them are. Importing this loads no JAX."""
+"""Measuring a model's answers on labelled datasets. Importing this loads no JAX."""
 
 from la_jax.data.dataset import Dataset, Sample, Target
 from la_jax.data.readers import read_dataset

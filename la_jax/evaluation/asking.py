@@ -1,4 +1,4 @@
-"""Putting a set's questions to a model, and reading its answers into outcomes."""
+"""Putting a dataset's questions to a model, and reading its answers into outcomes."""
 
 import time
 import zlib
@@ -66,7 +66,7 @@ def ask_samples(
     settings: Settings,
     batch_size: int | None = None,
 ) -> Iterator[tuple[int, Outcome]]:
-    """Each sample's outcome as soon as it is known. Neighbours with one picture encode it once."""
+    """Each sample's outcome as soon as it is known. Consecutive samples share an encoded image."""
     waiting: deque[_Open] = deque()
     clock = time.perf_counter()
 
@@ -75,25 +75,25 @@ def ask_samples(
 
     def items() -> Iterator[tuple[Image.Image, Query, int]]:
         for (name, _), group in groupby(positions, key=frame):
-            picture: Framed | None = None
+            image: Framed | None = None
             for position in group:
                 sample, entry = dataset.samples[position], _Open(position)
                 waiting.append(entry)
                 if not (asked := questions(dataset, sample, settings)):
                     continue
                 try:
-                    picture = picture or load_image(sample, files.get(name))
+                    image = image or load_image(sample, files.get(name))
                 except ImageError as error:
                     entry.error = str(error)
                     continue
                 entry.unanswered, entry.size, entry.notes = (
                     deque(asked),
-                    picture.size,
-                    picture.notes,
+                    image.size,
+                    image.notes,
                 )
                 entry.picture_bytes = files[name].stat().st_size
                 for number, question in enumerate(asked):
-                    yield picture.image, question.prompt, _sampling_index(sample, number)
+                    yield image.image, question.prompt, _sampling_index(sample, number)
 
     def finished() -> Iterator[tuple[int, Outcome]]:
         nonlocal clock
@@ -124,7 +124,7 @@ def _predictions(result: Result, size: tuple[int, int]) -> list[Prediction]:
 
 
 def _reparsed(answer: str, size: tuple[int, int], ours: list[Prediction]) -> list[Prediction]:
-    """The paper's reading of an answer. It has no scores, so each place takes that of our twin."""
+    """Parse an answer as the paper does. That gives no scores, so take them from our parser."""
     twins = {count: [p for p in ours if len(p.place) == count] for count in (2, 4)}
     places = {count: np.array([p.place for p in found]) for count, found in twins.items()}
 

@@ -1,4 +1,4 @@
-"""Whether two runs differ by more than the luck of the pictures: a paired bootstrap."""
+"""Whether two runs differ by more than chance: a paired bootstrap over the images."""
 
 import json
 from collections.abc import Iterable
@@ -46,12 +46,12 @@ class Comparison:
                 f"{row['low']:+.3f} to {row['high']:+.3f}",
                 "yes" if row["low"] > 0 or row["high"] < 0 else "no",
             ]
-            for section, figures in self.figures.items()
-            for name, row in figures.items()
+            for section, metrics in self.figures.items()
+            for name, row in metrics.items()
         ]
         table = Table(["", "first", "second", "difference", "95% interval", "clear"], rows)
         note = (
-            f"Second minus first, on the {self.pictures} pictures that both runs have, resampled "
+            f"Second minus first, on the {self.pictures} images that both runs have, resampled "
             f"{self.resamples} times. A difference is clear if its interval leaves out 0."
         )
         return f"{table.as_text()}\n\n{notes_as_text([note])}"
@@ -69,29 +69,29 @@ def compare(
     """Compare two evaluations, or two runs' folders. Give `dataset` if its file has moved."""
     check_count("resamples", resamples)
     one, other = _paired(_opened(first, dataset), _opened(second, dataset))
-    pictures = len(one.dataset.pictures)
-    picture_of = np.zeros(len(one.dataset), int)
-    for picture, positions in enumerate(one.dataset.pictures.values()):
-        picture_of[positions] = picture
+    images = len(one.dataset.pictures)
+    image_of = np.zeros(len(one.dataset), int)
+    for image, positions in enumerate(one.dataset.pictures.values()):
+        image_of[positions] = image
 
-    before, after = (_flat(scores, np.ones(len(picture_of))) for scores in (one, other))
+    before, after = (_flat(scores, np.ones(len(image_of))) for scores in (one, other))
     names = [name for name in before if name in after]
     random = np.random.default_rng(seed)
     differences = []
     rounds: Iterable[int] = range(resamples)
     for _ in progress(rounds, total=resamples, unit="resample") if progress else rounds:
-        # Pictures are drawn, not samples: the expressions about one picture are not independent.
-        drawn = np.bincount(random.integers(pictures, size=pictures), minlength=pictures)
-        a, b = (_flat(scores, drawn[picture_of].astype(float)) for scores in (one, other))
+        # Images are drawn, not samples: the expressions about one image are not independent.
+        drawn = np.bincount(random.integers(images, size=images), minlength=images)
+        a, b = (_flat(scores, drawn[image_of].astype(float)) for scores in (one, other))
         differences.append([b[name] - a[name] for name in names])
 
-    figures: dict[str, dict[str, dict[str, float]]] = {}
+    metrics: dict[str, dict[str, dict[str, float]]] = {}
     intervals = np.percentile(differences, [2.5, 97.5], axis=0).T.tolist()
     for name, (low, high) in zip(names, intervals, strict=True):
         values = {"first": before[name], "second": after[name]}
         values |= {"difference": after[name] - before[name], "low": low, "high": high}
-        figures.setdefault(name[0], {})[name[1]] = values
-    return Comparison(figures, pictures, resamples)
+        metrics.setdefault(name[0], {})[name[1]] = values
+    return Comparison(metrics, images, resamples)
 
 
 def _opened(run: Evaluation | str | PathLike[str], dataset: Dataset | None) -> Evaluation:
@@ -120,11 +120,11 @@ def _paired(*runs: Evaluation) -> list[Scores]:
         part = replace(run.dataset, samples=tuple(run.dataset.samples[p] for p in positions))
         parts.append(Scores(part, [run.outcomes[position] for position in positions]))
     if not shared or parts[0].dataset.digest != parts[1].dataset.digest:
-        raise DatasetError("The runs are on different samples: compare two runs on one set.")
+        raise DatasetError("The runs are on different samples: compare two runs on one dataset.")
     return parts
 
 
 def _flat(scores: Scores, weights: Weights) -> dict[tuple[str, str], float]:
     sections = {"coco": coco.weighted_ap(scores.curves.values(), weights)} if scores.curves else {}
-    sections |= scores.own_figures(weights)
-    return {(s, name): value for s, figures in sections.items() for name, value in figures.items()}
+    sections |= scores.own_metrics(weights)
+    return {(s, name): value for s, metrics in sections.items() for name, value in metrics.items()}

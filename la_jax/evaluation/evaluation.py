@@ -1,4 +1,4 @@
-"""A set's outcomes, scored: the figures, the caveats that go with them, and their files."""
+"""A dataset's outcomes, scored: the metrics, the caveats that go with them, and their files."""
 
 import json
 from collections import Counter, defaultdict
@@ -25,22 +25,22 @@ SAVED_FILES = ("metrics.json", "results.json", "report.html")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Evaluation:
-    """One outcome for each sample of a set. Printing it gives the table of figures."""
+    """One outcome for each sample of a dataset. Printing it gives the table of metrics."""
 
     dataset: Dataset
     outcomes: Sequence[Outcome]
     source: str = ""  # the model, or the file of predictions
     settings: Settings | None = None  # None if the predictions were made elsewhere
-    limited: bool = False  # only a part of the set was taken
+    limited: bool = False  # only a part of the dataset was taken
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """What metrics.json holds. Figures are fractions."""
-        figures = self._scores.figures()
+        """What metrics.json holds. Metrics are fractions."""
+        sections = self._scores.metrics()
         return {
             "version": VERSION,
-            **figures,
-            "groups": self._groups(figures),
+            **sections,
+            "groups": self._groups(sections),
             "classes": self._scores.by_class(),
             "counts": self._counts(),
             "speed": self._speed(),
@@ -55,8 +55,8 @@ class Evaluation:
 
     @property
     def score(self) -> float:
-        """One figure to choose a model by: strict `f1@mean`, point `f1` or GUI `accuracy`."""
-        strict = self._scores.own_figures().get("strict", {})
+        """One metric to choose a model by: strict `f1@mean`, point `f1` or GUI `accuracy`."""
+        strict = self._scores.own_metrics().get("strict", {})
         return next((strict[name] for name in ("f1@mean", "f1", "accuracy") if name in strict), 0.0)
 
     def coco_results(self) -> list[dict[str, Any]]:
@@ -102,7 +102,7 @@ class Evaluation:
             if len(positions) == len(self.dataset):
                 return {name: whole}
             part = replace(self.dataset, samples=tuple(self.dataset.samples[p] for p in positions))
-            groups[name] = Scores(part, [self.outcomes[p] for p in positions]).figures()
+            groups[name] = Scores(part, [self.outcomes[p] for p in positions]).metrics()
         return groups
 
     def _counts(self) -> dict[str, int]:
@@ -127,46 +127,46 @@ class Evaluation:
         if not (seconds := sum(outcome.seconds for outcome in self.outcomes)):
             return {}
         pairs = zip(self.dataset.samples, self.outcomes, strict=True)
-        pictures = {sample.file_name for sample, outcome in pairs if outcome.answers}
+        images = {sample.file_name for sample, outcome in pairs if outcome.answers}
         boxes = sum(p.is_box for outcome in self.outcomes for p in outcome.predictions)
         return {
             "seconds": seconds,
-            "pictures_per_second": len(pictures) / seconds,
+            "pictures_per_second": len(images) / seconds,
             "boxes_per_second": boxes / seconds,
         }
 
     def _caveats(self) -> Iterator[str]:
-        """What the figures can and cannot be compared with."""
+        """What the metrics can and cannot be compared with."""
         settings, has_classes = self.settings, any(s.task == "detect" for s in self.dataset.samples)
         if settings is None:
             yield (
-                "These predictions were made elsewhere. Their figures compare with the published "
+                "These predictions were made elsewhere. Their metrics compare with the published "
                 "table only if they followed the paper's protocol, and their AP with detectors' "
                 "only if every class was asked for."
             )
         elif departures := settings.departures(self.dataset) + ["limit"] * self.limited:
             cause = f"these are not the paper's: {', '.join(departures)}"
             cause = cause if settings.protocol == "paper" else "--protocol paper was not used"
-            yield f"These figures are not comparable with the published table: {cause}."
+            yield f"These metrics are not comparable with the published table: {cause}."
         else:
-            yield "The paper's protocol was followed. It samples, so figures vary with the seed."
+            yield "The paper's protocol was followed. It samples, so metrics vary with the seed."
         if any(sample.from_coco for sample in self.dataset.samples):
             yield (
-                "The published COCO and LVIS figures come from another scorer than these records "
+                "The published COCO and LVIS metrics come from another scorer than these records "
                 "get: give the standard annotation JSON with --annotations."
             )
         if settings and has_classes and settings.ask_for == "present":
             yield (
-                "Each picture was asked only for the classes present in it, as in the paper. "
+                "Each image was asked only for the classes present in it, as in the paper. "
                 "AP from present classes only is not comparable with detectors': use --ask-for all."
             )
         elif settings and settings.ask_for == "all":
-            yield f"Each picture was asked for all {len(self.dataset.classes)} classes."
+            yield f"Each image was asked for all {len(self.dataset.classes)} classes."
         if self.dataset.layout == "lvis":
             yield "\"coco\" follows COCO's rules, which ignore LVIS's lists: it is not LVIS AP."
         confidences = {p.confidence for outcome in self.outcomes for p in outcome.predictions}
         if len(confidences) == 1 and self._scores.box_cells:
-            yield "All predictions have the same score, so AP depends on the order of the pictures."
+            yield "All predictions have the same score, so AP depends on the order of the images."
 
     def _assumptions(self) -> list[str]:
         found = Findings()

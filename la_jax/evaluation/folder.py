@@ -1,4 +1,4 @@
-"""A run's folder: what it is a run of, and its answers so far, safe against any interruption."""
+"""An evaluation's folder: its settings and its answers so far, safe against interruption."""
 
 import contextlib
 import hashlib
@@ -17,19 +17,21 @@ from la_jax.files import cannot_write, check_writable, lock_file, locked, write_
 
 log = logging.getLogger("la_jax.evaluation")
 
-Identity = Mapping[str, Any]  # all that decides the answers: the set, the model, the settings
+Identity = Mapping[str, Any]  # all that decides the answers: dataset, model and settings
+
+# How to report a change in the fields that are digests, whose values would tell nobody anything.
+_DIGESTS = {"set": "another dataset", "model": "another model"}
 
 
 def stamp(identity: Identity) -> str:
-    """Every line carries this, so that no answer of another run can slip in."""
+    """A digest of the run, stored in every line so that another run's lines are noticed."""
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def check_same_run(folder: Path, before: Identity, identity: Identity, hint: str = "") -> None:
-    """Refuse to resume under anything else than before."""
+    """Refuse to resume with another dataset, model or setting."""
     changes = "; ".join(
-        # The set and the model are digests, which would tell nobody anything.
-        f"another {name}" if name in ("set", "model") else f"{name} {before.get(name)}, not {now}"
+        _DIGESTS.get(name) or f"{name} {before.get(name)}, not {now}"
         for name, now in identity.items()
         if before.get(name) != now
     )
@@ -59,7 +61,7 @@ class RunFolder:
         return record
 
     def check(self, identity: Identity) -> None:
-        """Refuse to add to answers that were made under anything else than `identity` says."""
+        """Refuse to add to the answers of a run with another identity."""
         check_writable(self.record_file)
         if not any(file.stat().st_size for file in self._journals()):
             return
@@ -89,7 +91,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def journal(self, process: int | None) -> Iterator[Callable[[str], None]]:
-        """A function that appends a line to this process's file, and hands it to the system."""
+        """Lock this process's file, and give a function that appends a line to it unbuffered."""
         part = self.path / f"predictions.part{process}.jsonl"
         path = self.predictions_file if process is None else part
 
@@ -111,7 +113,7 @@ class RunFolder:
             yield append
 
     def merge(self, dataset: Dataset, outcomes: Mapping[int, Outcome], identity: Identity) -> None:
-        """Leave a single file, in the order of the set."""
+        """Leave a single file, in the order of the dataset."""
         run = stamp(identity)
         lines = (outcomes[p].to_line(dataset.samples[p], run) for p in sorted(outcomes))
         write_text(self.predictions_file, "".join(lines))
@@ -137,7 +139,7 @@ class RunFolder:
                     continue
                 if record.get("run") != run:
                     raise OutputError(
-                        f"Line {number} of {file} comes from another model, set or setting: "
+                        f"Line {number} of {file} comes from another model, dataset or setting: "
                         "give all processes the same command, and a new --output."
                     )
                 yield key, outcome

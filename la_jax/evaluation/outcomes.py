@@ -40,7 +40,7 @@ class Outcome:
     predictions: tuple[Prediction, ...] = ()
     answers: tuple[Answer, ...] = ()
     seconds: float = 0.0
-    picture_bytes: int = 0  # to notice a picture being swapped between two starts of a run
+    picture_bytes: int = 0  # to notice an image being swapped between two starts of a run
     notes: tuple[str, ...] = ()
     error: str = ""  # why the sample could not be answered
 

@@ -17,7 +17,7 @@ _REMEDY = "Mend those, or give the annotations that the predictions were made fo
 
 
 def read_predictions(path: Path, dataset: Dataset) -> list[Outcome]:
-    """One outcome for each of the set's samples; an empty one where the file says nothing."""
+    """One outcome for each of the dataset's samples; an empty one where the file says nothing."""
     records = read_records(path)
     keys = {key for _, record in records if isinstance(record, dict) for key in record}
     problems = Findings()
@@ -44,7 +44,7 @@ def _read_run(records: Records, dataset: Dataset, problems: Findings) -> dict[in
             outcome = Outcome.from_record(record)
             position = _position(dataset, record, "id")
             if record.get("image") != dataset.samples[position].file_name:
-                raise Invalid("the annotations have another picture under this id")
+                raise Invalid("the annotations have another image under this id")
             found[position] = outcome
     return found
 
@@ -77,7 +77,7 @@ def _position(dataset: Dataset, record: dict[str, Any], name: str) -> int:
 
 
 def _read_paper(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:
-    """These lines have no ids. They are joined on the picture, and on the question if need be."""
+    """These lines have no ids. They are joined on the image, and on the question if need be."""
     by_question = dataset.layout == "paper" or len(dataset.pictures) < len(dataset)
 
     def keys(name: str, sample: Sample | None) -> list[Hashable]:
@@ -97,7 +97,7 @@ def _read_paper(records: Records, dataset: Dataset, problems: Findings) -> dict[
             positions = candidates[full] or candidates[base]
             if len({dataset.samples[position].file_name for position in positions}) != 1:
                 raise Invalid("no annotated image, or more than one, has this name and question")
-            # Repeats fill the samples that are alike in turn, and after that the last line wins.
+            # Repeated lines go to identical samples in order; once those run out, the last wins.
             position = next((p for p in positions if p not in found), positions[-1])
             found[position] = _paper_outcome(record)
     return found

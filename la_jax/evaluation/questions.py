@@ -28,7 +28,7 @@ class Question(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    """All that decides a run's answers, but for the model and the set."""
+    """All that decides a run's answers, but for the model and the dataset."""
 
     protocol: Protocol = "default"
     ask_for: AskFor = "present"
@@ -50,9 +50,11 @@ class Settings:
         classes_per_query: int | None = None,
         **options: Any,
     ) -> "Settings":
-        """The protocol's decoding options for this set, under those that are given."""
+        """The protocol's decoding options for this dataset, overridden by those given."""
         if ask_for == "all" and not dataset.classes:
-            raise OptionError("This set has phrases, and no list of classes: leave out --ask-for.")
+            raise OptionError(
+                "This dataset has phrases, and no list of classes: leave out --ask-for."
+            )
         if protocol == "paper":
             short = dataset.layout in ("coco", "lvis") or all(
                 s.task == "gui" or s.from_coco for s in dataset.samples
@@ -72,7 +74,7 @@ class Settings:
 
 
 def questions(dataset: Dataset, sample: Sample, settings: Settings | None = None) -> list[Question]:
-    """None, if there is nothing to ask for."""
+    """Empty if there is nothing to ask for."""
     settings = settings or Settings()
     paper = settings.protocol == "paper"
     ask_all = settings.ask_for == "all" and sample.task in CLASS_TASKS

@@ -1,4 +1,4 @@
-"""One page, with nothing to fetch and no scripts: tables, curves and the worst pictures."""
+"""One page, with nothing to fetch and no scripts: tables, curves and the worst images."""
 
 import base64
 import io
@@ -20,10 +20,10 @@ from la_jax.evaluation.scorers import coco, paper_records, strict
 from la_jax.evaluation.scorers.matching import judge_boxes
 from la_jax.evaluation.scores import Scores
 
-WORST_PICTURES = 24
+WORST_IMAGES = 24
 CLASS_CURVES = 24
 FAILURES = 200
-SIDE = 480  # pixels of a picture's longer side, and the units of its drawing
+SIDE = 480  # pixels of an image's longer side, and the units of its drawing
 
 # Each curve's label, its index among the IoU thresholds, and its CSS class.
 _LINES = (("IoU 0.5", 0, "loose"), ("0.75", coco.AP75, "middle"), ("0.95", -1, "tight"))
@@ -88,7 +88,7 @@ def _curves(scores: Scores) -> list[tuple[str, np.ndarray]]:
 
 def _worst(scores: Scores) -> list[Mistaken]:
     missed, false = scores.mistakes()
-    order = np.argsort(-(missed + false), kind="stable")[:WORST_PICTURES]
+    order = np.argsort(-(missed + false), kind="stable")[:WORST_IMAGES]
     worst = [position for position in order.tolist() if missed[position] + false[position]]
     samples = tuple(scores.dataset.samples[position] for position in worst)
     paths = find_files(replace(scores.dataset, samples=samples))

@@ -42,7 +42,7 @@ def evaluate(
     progress: Progress | None = None,
     **settings: Any,
 ) -> Evaluation:
-    """Ask a model about a set, and score it. With `output`, keep the run there and resume it.
+    """Run a model on a dataset and score it. With `output`, keep the run there and resume it.
 
     `settings` are `limit`, `protocol`, `ask_for`, `classes_per_query` and the fields of `Options`.
     """
@@ -58,7 +58,7 @@ def score(
     *,
     limit: int | None = None,
 ) -> Evaluation:
-    """Score a file of predictions. The paper's JSONL holds its own truth, and needs no set."""
+    """Score a file of predictions. The paper's JSONL includes the truth, so needs no dataset."""
     path = Path(predictions)
     whole = read_dataset(path) if dataset is None else dataset
     outcomes = read_predictions(path, whole)
@@ -90,7 +90,7 @@ class Run:
         self._settings = Settings.choose(dataset, **settings)
         self._files = check_images(self._part)
         self._folder = None if output is None else RunFolder(output)
-        self._outcomes: dict[int, Outcome] = {}  # by position in the whole set
+        self._outcomes: dict[int, Outcome] = {}  # by position in the whole dataset
         self._identity: dict[str, Any] = {}
         self._source = ""
         if self._folder:
@@ -136,7 +136,7 @@ class Run:
                     log.warning("Sample %s counts as a miss: %s", sample.id, outcome.error)
 
     def finish(self) -> Evaluation:
-        """Merge every process's answers, score them, and write the figures and the report."""
+        """Merge every process's answers, score them, and write the metrics and the report."""
         if self._folder:
             self._outcomes = self._folder.outcomes(self._whole, self._identity)
         positions = sorted(self._positions(self._part.pictures))
@@ -158,8 +158,8 @@ class Run:
             evaluation.save(self._folder.path)
         return evaluation
 
-    def _positions(self, pictures: Iterable[str]) -> list[int]:
-        return [position for name in pictures for position in self._whole.pictures[name]]
+    def _positions(self, images: Iterable[str]) -> list[int]:
+        return [position for name in images for position in self._whole.pictures[name]]
 
     def _resume(self, folder: RunFolder, locator: "Locator") -> None:
         vision, language = locator.config.vision, locator.config.language
@@ -179,7 +179,7 @@ class Run:
         }
         if changed:
             raise OutputError(
-                f"{folder.path} holds answers about other pictures ({listed(list(changed))}): "
+                f"{folder.path} holds answers about other images ({listed(list(changed))}): "
                 "give the same --images, or choose another --output."
             )
 
@@ -201,7 +201,7 @@ def _name(locator: "Locator") -> str:
 
 
 def _digest(locator: "Locator") -> str:
-    """Of the content, so that a checkpoint may be moved but not retrained."""
+    """A digest of the files' content, so that a checkpoint may be moved but not changed."""
     if not locator.files:
         return _digest_in_memory(locator)
     digests = []

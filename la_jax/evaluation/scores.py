@@ -1,4 +1,4 @@
-"""Every scorer that applies to a set, run on its outcomes."""
+"""Every scorer that applies to a dataset, run on its outcomes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -12,23 +12,23 @@ from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.scorers import coco, paper_classes, paper_records, strict
 from la_jax.evaluation.scorers.matching import (
     Cell,
-    Figures,
     Matches,
+    Metrics,
     Scorer,
     Weights,
     at_thresholds,
-    box_figures,
+    box_metrics,
     f1,
     judge_boxes,
-    point_figures,
+    point_metrics,
     ratio,
 )
 
-Sections = dict[str, Figures]  # "coco", "paper", "strict" and "referring"
+Sections = dict[str, Metrics]  # "coco", "paper", "strict" and "referring"
 
 
 class Scores:
-    """The matching is done here, once. Figures are cheap after that."""
+    """The matching is done here, once. Metrics are cheap after that."""
 
     def __init__(self, dataset: Dataset, outcomes: Sequence[Outcome]) -> None:
         self.dataset, self.outcomes = dataset, outcomes
@@ -47,20 +47,20 @@ class Scores:
 
     @cached_property
     def curves(self) -> dict[str, coco.ClassCurves]:
-        """Predictions with unknown labels have no category, and so no place in these."""
+        """Predictions with unknown labels have no category, and are left out."""
         known: dict[str, list[Cell]] = {n: c for n, c in self.box_cells.items() if n is not None}
         return coco.run_pycocotools(self.dataset, known)
 
-    def figures(self) -> Sections:
+    def metrics(self) -> Sections:
         has_boxes = any(sample.task in BOX_TASKS for sample in self.dataset.samples)
         sections = {"coco": coco.summarize(self.curves.values())} if has_boxes else {}
-        sections |= self.own_figures()
+        sections |= self.own_metrics()
         if self.paper_records:
             sections["paper"]["records"] = self.paper_records
         return sections
 
-    def own_figures(self, weights: Weights | None = None) -> Sections:
-        """All but pycocotools'. A weight says how many times its sample counts."""
+    def own_metrics(self, weights: Weights | None = None) -> Sections:
+        """Every metric but pycocotools'. A weight says how many times its sample counts."""
         weights = self._ones if weights is None else weights
         return {
             section: {name: value for scorer in scorers for name, value in scorer(weights).items()}
@@ -81,9 +81,9 @@ class Scores:
             if name in self.curves:
                 row["coco"] = coco.summarize([self.curves[name]])
             if name in paper_rows:
-                row["paper"] = box_figures(*paper_rows[name])
+                row["paper"] = box_metrics(*paper_rows[name])
             for matches in kinds:
-                row.setdefault("strict", {}).update(strict.strict_figures([matches], self._ones))
+                row.setdefault("strict", {}).update(strict.strict_metrics([matches], self._ones))
             if kinds or name in paper_rows:
                 rows[name] = row
         return rows
@@ -105,15 +105,15 @@ class Scores:
         if self.dataset.layout in ("coco", "lvis"):
             self._paper_classes = paper_classes.match_classes(self.dataset, self.outcomes)
             classes = self._paper_classes.values()
-            self._scorers["paper"].append(partial(paper_classes.class_figures, classes))
+            self._scorers["paper"].append(partial(paper_classes.class_metrics, classes))
         else:
-            self._add_mean("paper", BOX_TASKS, paper_records.box_record, _mean_box_figures)
+            self._add_mean("paper", BOX_TASKS, paper_records.box_record, _mean_box_metrics)
         self._add_mean(
-            "paper", POINT_TASKS, paper_records.point_record, lambda m: point_figures(*m)
+            "paper", POINT_TASKS, paper_records.point_record, lambda m: point_metrics(*m)
         )
         self._add_mean("paper", ["gui"], _any_on_target, lambda mean: {"accuracy": float(mean)})
         for kind in filter(None, (self._boxes, self._points)):
-            self._scorers["strict"].append(partial(strict.strict_figures, list(kind.values())))
+            self._scorers["strict"].append(partial(strict.strict_metrics, list(kind.values())))
         self._add_mean("strict", ["gui"], _first_on_target, lambda mean: {"accuracy": float(mean)})
         names = ("accuracy@0.5", "mean_iou")
         self._add_mean(
@@ -125,9 +125,9 @@ class Scores:
         section: str,
         tasks: Collection[Task],
         judge: Callable[[Sample, Outcome], Any],
-        name: Callable[[np.ndarray], Figures],
+        name: Callable[[np.ndarray], Metrics],
     ) -> None:
-        """Add figures that are made from the mean of `judge` over the samples of some tasks."""
+        """Add metrics that are made from the mean of `judge` over the samples of some tasks."""
         verdicts = {
             position: verdict
             for position, sample in enumerate(self.dataset.samples)
@@ -140,17 +140,17 @@ class Scores:
         if section == "paper":
             self.paper_records += len(positions)
 
-        def scorer(weights: Weights) -> Figures:
+        def scorer(weights: Weights) -> Metrics:
             own = weights[positions]
             return name(ratio(np.tensordot(own, values, axes=1), own.sum()))
 
         self._scorers[section].append(scorer)
 
 
-def _mean_box_figures(mean: np.ndarray) -> Figures:
+def _mean_box_metrics(mean: np.ndarray) -> Metrics:
     """Here the mean F1 is that of ten F1s, and not the F1 of the two means as on COCO."""
     precision, recall = mean
-    return box_figures(*map(at_thresholds, (precision, recall, f1(precision, recall))))
+    return box_metrics(*map(at_thresholds, (precision, recall, f1(precision, recall))))
 
 
 def _any_on_target(sample: Sample, outcome: Outcome) -> bool:
@@ -162,5 +162,5 @@ def _first_on_target(sample: Sample, outcome: Outcome) -> bool:
 
 
 def _fit(sample: Sample, outcome: Outcome) -> tuple[bool, float]:
-    iou = strict.surest_box_iou(sample.targets, outcome)
+    iou = strict.top_box_iou(sample.targets, outcome)
     return iou >= 0.5, iou

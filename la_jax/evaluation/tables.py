@@ -1,4 +1,4 @@
-"""The figures as tables, for the terminal and for the report."""
+"""The metrics as tables, for the terminal and for the report."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -38,7 +38,7 @@ class Table(NamedTuple):
 
 
 def summary(metrics: Mapping[str, Any]) -> list[Table]:
-    """All but the figures per class, which may run to thousands of rows."""
+    """All but the metrics per class, which may run to thousands of rows."""
     tables = []
     if "coco" in metrics:
         tables.append(Table.of("", {"coco": metrics["coco"]}))
@@ -51,15 +51,15 @@ def summary(metrics: Mapping[str, Any]) -> list[Table]:
     if len(metrics["groups"]) > 1:
         tables.append(Table.of("group", _picked(metrics["groups"], _GROUP_COLUMNS)))
     facts = metrics["counts"] | metrics["speed"]
-    named = {name.replace("_", " "): {"": value} for name, value in facts.items()}
+    named = {_in_words(name): {"": value} for name, value in facts.items()}
     return [*tables, Table.of("run", named)]
 
 
 def per_class(metrics: Mapping[str, Any]) -> Table:
-    figures = _picked(metrics["classes"], _CLASS_COLUMNS)
+    picked = _picked(metrics["classes"], _CLASS_COLUMNS)
     rows = {
         name: {count: row[count] for count in ("objects", "predictions")}
-        | (figures[name] if row["objects"] else {})
+        | (picked[name] if row["objects"] else {})
         for name, row in metrics["classes"].items()
         if row["objects"] or row["predictions"]
     }
@@ -76,12 +76,16 @@ def notes_as_text(notes: Sequence[str]) -> str:
 def _picked(rows: Mapping[str, Any], columns: Sequence[tuple[str, str]]) -> dict[str, dict]:
     return {
         name: {
-            f"{section} {figure}": row[section][figure]
-            for section, figure in columns
-            if figure in row.get(section, ())
+            f"{section} {metric}": row[section][metric]
+            for section, metric in columns
+            if metric in row.get(section, ())
         }
         for name, row in rows.items()
     }
+
+
+def _in_words(field: str) -> str:
+    return field.replace("_", " ").replace("pictures", "images")  # the JSON keeps released names
 
 
 def _cell(value: float | None) -> str:

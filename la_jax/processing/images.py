@@ -1,4 +1,4 @@
-"""Finding and reading pictures, however they were saved: always upright 8-bit RGB."""
+"""Finding and reading images, however they were saved: always upright 8-bit RGB."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 
 MAX_PIXELS = 175_000_000  # just under the size that Pillow takes for a decompression bomb
 
-# What counts as a picture inside a folder. A file named outright is judged by its content.
+# What counts as an image inside a folder. A file named outright is judged by its content.
 SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
     | {".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -31,37 +31,37 @@ _DAMAGE = (
 )
 
 
-def read_image(picture: ImageLike) -> Image.Image:
+def read_image(image: ImageLike) -> Image.Image:
     """A path, a Pillow image or an array as a new, upright RGB image. Transparency turns white."""
-    if isinstance(picture, str | os.PathLike):
-        return _read_file(demo.resolve(picture, demo.SAMPLE))
-    if isinstance(picture, Image.Image):
-        return _decode(picture, "The picture")
-    if hasattr(picture, "__array__"):
-        return _decode(_from_array(np.asarray(picture)), "The picture")
-    kind = type(picture).__name__
-    raise ImageError(f"A {kind} is not a picture: give a path, a Pillow image or an array.")
+    if isinstance(image, str | os.PathLike):
+        return _read_file(demo.resolve(image, demo.SAMPLE))
+    if isinstance(image, Image.Image):
+        return _decode(image, "The image")
+    if hasattr(image, "__array__"):
+        return _decode(_from_array(np.asarray(image)), "The image")
+    kind = type(image).__name__
+    raise ImageError(f"A {kind} is not an image: give a path, a Pillow image or an array.")
 
 
-def path_of(picture: object) -> str | None:
-    return os.fspath(picture) if isinstance(picture, str | os.PathLike) else None
+def path_of(image: object) -> str | None:
+    return os.fspath(image) if isinstance(image, str | os.PathLike) else None
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """`paths`, with each folder replaced by the pictures in and below it, in order of name."""
+    """`paths`, with each folder replaced by the images in and below it, in order of name."""
     found = []
     for given in paths:
         path = demo.resolve(given, demo.SAMPLE)
         if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
             found.append(path)
-        elif inside := _pictures_below(path):
+        elif inside := _images_below(path):
             found += inside
         else:
-            raise ImageError(f"{path} holds no pictures: give a folder of JPEGs, PNGs or such.")
+            raise ImageError(f"{path} holds no images: give a folder of JPEGs, PNGs or such.")
     return found
 
 
-def _pictures_below(folder: Path) -> list[Path]:
+def _images_below(folder: Path) -> list[Path]:
     # Hidden names include the "._photo.jpg" companions that macOS leaves in archives.
     return sorted(
         path
@@ -82,7 +82,7 @@ def _read_file(path: Path) -> Image.Image:
         raise ImageError(f"{path} {_diagnose(path)}.") from error
     except _DAMAGE as error:
         if cause := getattr(error, "strerror", None):
-            raise ImageError(f"Cannot open {path} ({cause}): name a picture file.") from error
+            raise ImageError(f"Cannot open {path} ({cause}): name an image file.") from error
         raise _damaged(str(path), error) from error
 
 
@@ -107,12 +107,12 @@ def _diagnose(path: Path) -> str:
     if head == b"":
         return "is empty: copy or download it again"
     if head and head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
-        return f"is a HEIC picture: {install_extra('heic')}"
+        return f"is a HEIC image: {install_extra('heic')}"
     if head and head.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not a picture: fetch it with git lfs pull"
+        return "is a Git LFS pointer, not an image: fetch it with git lfs pull"
     if head and head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        return "is a web page, not a picture: download the picture itself"
-    return "is not a picture in a known format: save it as JPEG or PNG"
+        return "is a web page, not an image: download the image itself"
+    return "is not an image in a known format: save it as JPEG or PNG"
 
 
 def _decode(image: Image.Image, name: str) -> Image.Image:
@@ -173,7 +173,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
     has_channels = array.ndim == 3 and array.shape[2] in (3, 4)
     if not (array.ndim == 2 or has_channels) or not array.size or array.dtype.kind not in "buif":
         raise ImageError(
-            f"An array of {array.dtype} with shape {array.shape} is not a picture: "
+            f"An array of {array.dtype} with shape {array.shape} is not an image: "
             "give numbers laid out as (height, width) or (height, width, 3 or 4)."
         )
     if array.shape[0] * array.shape[1] > MAX_PIXELS:

@@ -47,7 +47,7 @@ def make_example(
         (spelling, _places(_targets(sample, label), size, pointing))
         for label, spelling in zip(question.labels, spellings, strict=True)
     ]
-    if sample.task in EXPRESSION_TASKS:  # one phrase, in however many pieces the set has it
+    if sample.task in EXPRESSION_TASKS:  # one phrase, in however many pieces the dataset has it
         found = [(", ".join(question.labels), found[0][1])]
     elif sample.task == "text":  # the question gives no order
         found = sorted((pair for pair in found if pair[1]), key=lambda pair: pair[1][0])
@@ -82,7 +82,7 @@ def _choices(dataset: Dataset, sample: Sample) -> tuple[list[str], list[str]]:
 def _mix(
     labels: list[str], absent: list[str], recipe: Recipe, random: np.random.Generator
 ) -> list[str]:
-    """Half the queries are as long as they may be. The rest teach leaving the unasked alone."""
+    """Half the queries take as many classes as allowed. The rest teach omitting unasked ones."""
     count = random.poisson(recipe.absent_classes * len(labels)) if labels else 1
     pool = labels + [absent[index] for index in random.permutation(len(absent))[:count]]
     longest = min(len(pool), recipe.classes_per_query)
@@ -100,7 +100,7 @@ def _targets(sample: Sample, label: str) -> list[Target]:
 
 
 def _is_usable(target: Target, size: tuple[int, int] | None) -> bool:
-    """A crowd is no single object, and a box with no area in the picture shows none."""
+    """A crowd is no single object, and a box with no area in the image shows none."""
     x1, y1, x2, y2 = target.box
     width, height = size or (x2, y2)
     return not target.crowd and max(x1, 0) < min(x2, width) and max(y1, 0) < min(y2, height)

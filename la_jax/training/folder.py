@@ -1,4 +1,4 @@
-"""A run's folder: what it is a run of, its checkpoints and its log, safe against any interruption.
+"""A training run's folder: its settings, checkpoints and log, safe against interruption.
 
 `checkpoints/finetuned.py` describes the layout, and reads it as a model.
 """
@@ -23,7 +23,7 @@ from la_jax.training.recipe import LORA_SCALE
 Arrays = dict[str, np.ndarray]  # by path
 
 _LOG, _STATE = "log.jsonl", "state"
-_KEPT = 2  # so that a command that has begun to read one checkpoint outlasts the next save
+_KEPT = 2  # so that the next save does not delete a checkpoint that another command is reading
 
 
 def read_log(run: str | PathLike[str]) -> list[dict[str, Any]]:
@@ -58,7 +58,7 @@ class RunFolder:
             yield
 
     def check(self, identity: Identity) -> None:
-        """Refuse to go on from a checkpoint that was made under anything else than `identity`."""
+        """Refuse to resume from the checkpoint of a run with another identity."""
         if not self.last_step:
             return
         before = finetuned.read_record(self.path).section("identity").values
@@ -77,10 +77,10 @@ class RunFolder:
             for unfinished in parent.glob(".partial-*"):
                 shutil.rmtree(unfinished, ignore_errors=True)
 
-    def log(self, step: int, **figures: float) -> None:
+    def log(self, step: int, **metrics: float) -> None:
         try:
             with (self.path / _LOG).open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": step, **figures}) + "\n")
+                file.write(json.dumps({"step": step, **metrics}) + "\n")
         except OSError as error:
             raise cannot_write(self.path / _LOG, error) from error
 

@@ -1,4 +1,4 @@
-"""All that decides a run's weights, but for the base model and the set."""
+"""All that decides a run's weights, but for the base model and the dataset."""
 
 import math
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ LORA_SCALE = 2.0  # alpha over the rank
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are the official LoRA recipe, wherever that has a say."""
+    """The defaults follow the official LoRA recipe, where it gives a value."""
 
     method: Method = "lora"
     rank: int = 64
     vision_rank: int = 0  # 0 leaves the vision tower frozen
     epochs: float = 3.0
     steps: int | None = None  # in place of `epochs`
-    batch_size: int = 8  # examples in a step, over all devices and passes
+    batch_size: int = 8  # examples in a step, over all devices and micro-batches
     learning_rate: float = 2e-5
     warmup: float = 0.05  # as a share of the steps
     weight_decay: float = 0.01
@@ -30,7 +30,7 @@ class Recipe:
     classes_per_query: int = 10
     absent_classes: float = 0.5  # asked for, on average, for each class that is present
     template: Template = "worker"
-    holdout: int | None = None  # pictures kept for validation; by default 1 in 20, at most 50
+    holdout: int | None = None  # images kept for validation; by default 1 in 20, at most 50
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -63,15 +63,15 @@ def train(
             f"Fine-tuning needs optax and orbax-checkpoint: {install_extra('train')}."
         )
     if validation is not None and recipe.holdout:
-        raise OptionError("There is a set for validation already: drop holdout.")
+        raise OptionError("There is a dataset for validation already: drop holdout.")
 
-    dataset, files = _with_pictures(dataset)
+    dataset, files = _with_images(dataset)
     if validation is None:
         dataset, validation = hold_out(dataset, recipe.holdout)
     else:
-        validation = _with_pictures(validation)[0]
+        validation = _with_images(validation)[0]
     if validation is None and recipe.holdout is None:
-        log.warning("Too few pictures to hold any out: for scores, give --holdout or --validation.")
+        log.warning("Too few images to hold any out: for scores, give --holdout or --validation.")
     dataset = _teaching_part(dataset)
     identity = {"set": _digest(dataset, files), **asdict(recipe)}
     identity = json.loads(json.dumps(identity, default=lambda number: number.item()))
@@ -91,8 +91,8 @@ def train(
         record = finetuned.describe_base(base, model, mmproj, folder.path)
         identity |= {"model": record["digest"], "max_patches": config.vision.max_patches}
         folder.check(identity)
-        feed = Loader(dataset, files, config, base.tokenizer, recipe)
-        trainer = Trainer(base, feed, devices, folder)
+        loader = Loader(dataset, files, config, base.tokenizer, recipe)
+        trainer = Trainer(base, loader, devices, folder)
         folder.begin(identity, record)
         trainer.run(validation, validate_every, save_every, micro_batch_size, progress)
         locator = trainer.locator(device)
@@ -100,7 +100,7 @@ def train(
         return locator
 
 
-def _with_pictures(dataset: Dataset) -> tuple[Dataset, dict[str, Path]]:
+def _with_images(dataset: Dataset) -> tuple[Dataset, dict[str, Path]]:
     files = check_images(dataset)
     return replace(
         dataset, samples=tuple(s for s in dataset.samples if s.file_name in files)
@@ -110,15 +110,15 @@ def _with_pictures(dataset: Dataset) -> tuple[Dataset, dict[str, Path]]:
 def _teaching_part(dataset: Dataset) -> Dataset:
     samples = tuple(sample for sample in dataset.samples if can_teach(dataset, sample))
     if not samples:
-        raise DatasetError(f"{dataset.path} has nothing to learn from: give a set with boxes.")
+        raise DatasetError(f"{dataset.path} has nothing to learn from: give a dataset with boxes.")
     if left_out := len(dataset) - len(samples):
         log.warning("Leaving out %d samples with nothing to ask, or no usable box.", left_out)
     if not any(sample.targets for sample in samples):
-        log.warning("The set has no boxes, so the model will only learn to find nothing.")
+        log.warning("The dataset has no boxes, so the model will only learn to find nothing.")
     return replace(dataset, samples=samples)
 
 
 def _digest(dataset: Dataset, files: Mapping[str, Path]) -> str:
-    """The pictures count by their sizes, which notices a swap without reading them all."""
+    """Includes the images' file sizes, to notice a swapped image without reading them all."""
     sizes = [files[name].stat().st_size for name in dataset.pictures]
     return hashlib.sha256(json.dumps([dataset.digest, sizes]).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Pictures that are kept out of training, and how well the model answers about them."""
+"""Images that are kept out of training, and how well the model answers about them."""
 
 import contextlib
 import hashlib
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 _FEW_CLASSES = 10
 
 
-def hold_out(dataset: Dataset, pictures: int | None) -> tuple[Dataset, Dataset | None]:
-    """The set to train on, and the rest. Names decide, so runs on one set are scored alike."""
-    count = min(len(dataset.pictures) // 20, 50) if pictures is None else pictures
+def hold_out(dataset: Dataset, images: int | None) -> tuple[Dataset, Dataset | None]:
+    """Split off validation images by a hash of their names, so every run holds out the same."""
+    count = min(len(dataset.pictures) // 20, 50) if images is None else images
     if count >= len(dataset.pictures):
         raise OptionError(
-            f"Holding out {count} of {len(dataset.pictures)} pictures leaves none to train on: "
+            f"Holding out {count} of {len(dataset.pictures)} images leaves none to train on: "
             "lower --holdout."
         )
     shuffled = sorted(dataset.pictures, key=lambda name: hashlib.sha256(name.encode()).digest())
@@ -44,7 +44,7 @@ def hold_out(dataset: Dataset, pictures: int | None) -> tuple[Dataset, Dataset |
 
 def validation_score(locator: "Locator", dataset: Dataset, recipe: Recipe) -> float:
     """`Evaluation.score`, decoding as `detect` does by default."""
-    # A half-trained model may never stop, so its answers are cut at twice a right one's length.
+    # A half-trained model may never stop, so cut its answers at twice the true length.
     longest = max(6 * len(s.targets) + len("".join(s.labels)) for s in dataset.samples)
     budget = 2 * longest + 256
     ask_all = dataset.layout == "coco" and 0 < len(dataset.classes) <= _FEW_CLASSES

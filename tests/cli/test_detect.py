@@ -14,8 +14,8 @@ from la_jax import demo
 from la_jax.cli import flags
 from tests.support import DATA, ROOT, read_jsonl
 
-PICTURES = DATA / "pictures"
-EXPECTED = json.loads((PICTURES / "expected.json").read_text())["detections"]
+IMAGES = DATA / "pictures"
+EXPECTED = json.loads((IMAGES / "expected.json").read_text())["detections"]
 CLASSES = ["--classes", "red square", "green circle"]
 
 
@@ -47,8 +47,8 @@ def test_the_readmes_first_command(tmp_path):
         assert drawn.size == sample.size and drawn.tobytes() != sample.convert("RGB").tobytes()
 
 
-def test_a_folder_of_pictures_saved_every_way(command):
-    outcome = command("--input", PICTURES, *CLASSES, "--coco", "labels.json")
+def test_a_folder_of_images_saved_every_way(command):
+    outcome = command("--input", IMAGES, *CLASSES, "--coco", "labels.json")
     records = {Path(record["image"]["path"]).name: record for record in outcome.records}
     assert len(records) == 20
     failed = {name for name, record in records.items() if "error" in record}
@@ -58,7 +58,7 @@ def test_a_folder_of_pictures_saved_every_way(command):
             assert boxes(records[name]) == EXPECTED, name
     assert records["grey16.png"]["answer"] == records["grey8.png"]["answer"]
     images = json.loads(Path("labels.json").read_text())["images"]
-    assert len(images) == 17 and all((PICTURES / image["file_name"]).exists() for image in images)
+    assert len(images) == 17 and all((IMAGES / image["file_name"]).exists() for image in images)
 
 
 def test_the_peers_flags_give_the_golden_answer(command):
@@ -67,8 +67,8 @@ def test_the_peers_flags_give_the_golden_answer(command):
         for run in read_jsonl(DATA / "small/answers.jsonl")
         if (run["weights"], run["mode"], run["template"]) == ("hf", "slow", "jinja")
     )
-    picture = demo.SCENES.parent / run["image"]
-    words = ["--input", picture, "--prompt", run["prompt"], "--mode", "slow", "--threads", 0]
+    image = demo.SCENES.parent / run["image"]
+    words = ["--input", image, "--prompt", run["prompt"], "--mode", "slow", "--threads", 0]
     assert command(*words, "--output", "out.json").status == 0
     assert json.loads(Path("out.json").read_text())["answer"] == run["answer"]
 

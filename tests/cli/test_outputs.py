@@ -35,7 +35,7 @@ class ScriptedLocator:
     def ask_many(self, items, batch_size=None, **options):
         self.items, self.batch_size, self.options = list(items), batch_size, options
         ids = self.checkpoint.tokenizer.encode(self.answer)
-        for position, (picture, prompt) in enumerate(self.items):
+        for position, (image, prompt) in enumerate(self.items):
             self.before_item.get(position, lambda: None)()
             try:
                 yield parse_answer(
@@ -43,8 +43,8 @@ class ScriptedLocator:
                     [0.5] * len(ids),
                     tokenizer=self.checkpoint.tokenizer,
                     tokens=self.checkpoint.config.tokens,
-                    image=read_image(picture),
-                    path=picture if isinstance(picture, Path) else None,
+                    image=read_image(image),
+                    path=image if isinstance(image, Path) else None,
                     prompt=prompt,
                     steps=1,
                     stop_reason="end",
@@ -91,7 +91,7 @@ def test_flags_become_prompts(command, locator, words, expected):
     outcome = command("--model", "demo", *words)
     assert [record["image"]["path"] for record in outcome.records] == [str(demo.SAMPLE)]
     assert [prompt for _, prompt in locator.items] == expected
-    assert all(picture is locator.items[0][0] for picture, _ in locator.items)
+    assert all(image is locator.items[0][0] for image, _ in locator.items)
     assert locator.options == {}
 
 
@@ -120,7 +120,7 @@ def test_several_prompts_give_one_line_that_tells_them_apart(command):
     assert found == [(0, "cat", False), (0, "dog", True), (1, "Cat", False), (1, "dog", False)]
 
 
-def test_one_bad_picture_does_not_lose_the_others(command):
+def test_one_bad_image_does_not_lose_the_others(command):
     shutil.copy(DATA / "pictures/broken/cut_short.jpg", "photos/a2.jpg")
     outcome = command("--input", "photos", "--query", "a", "b", "--annotated", "drawn")
     assert outcome.status == 1
@@ -142,7 +142,7 @@ def test_annotated_names_never_collide(command):
     "given, written, kind",
     [("new/x.jpg", "new/x.jpg", "JPEG"), ("x", "x", "PNG"), ("new/", "new/a.png", "PNG")],
 )
-def test_one_annotated_picture(command, given, written, kind):
+def test_one_annotated_image(command, given, written, kind):
     command("--input", "photos/a.png", "--classes", "cat", "--annotated", given)
     with Image.open(written) as image:
         assert (image.format, image.size) == (kind, (200, 100))

@@ -60,7 +60,7 @@ def test_bad_questions(command, words, cause):
         ("--input absent.png", "No such file"),
         ("--input absent.png gone.png", "No such file"),
         pytest.param(f"--input {'x' * 300}", "too long", id="long name"),
-        ("--input bare", "no pictures"),
+        ("--input bare", "no images"),
         ("--input a.png --output photos", "is a folder"),
         ("--input a.png --output cut.jpg/out.json", "Cannot write"),
         ("--input a.png --coco cut.jpg/out.json", "Cannot write"),
@@ -72,7 +72,7 @@ def test_bad_questions(command, words, cause):
         ("--input a.png --model model.gguf --output model.gguf", "is an input"),
         ("--input a.png --output x.json --coco bare/../x.json", "Two outputs"),
         ("--input photos --annotated out.png", "give a folder"),
-        ("--input photos --attention x.png", "one picture"),
+        ("--input photos --attention x.png", "one image"),
         ("--input a.png --attention x.json", ".png"),
     ],
 )

@@ -126,7 +126,7 @@ def test_all_problems_come_together_with_their_ids(tmp_path):
         ('["é'.encode() + b'\xe9"]', "save it as UTF-8"),
         (b'{"a": 1}', "no known layout"),
         (b'[{"image_id": 1}]', "give it with --predictions"),
-        (b'{"images": [], "annotations": [], "categories": []}', "lists no pictures"),
+        (b'{"images": [], "annotations": [], "categories": []}', "lists no images"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -142,8 +142,8 @@ def test_an_area_that_stands_for_unknown_is_the_boxs(tmp_path):
         annotation["area"] = area
     flags = "--annotations", write_json(tmp_path / "set.json", content)
     own = write_json(tmp_path / "own.json", content["annotations"][:1])
-    figures = command(tmp_path / "run", *flags, "--predictions", own)["coco"]
-    assert (figures["ARl"], figures["ARs"]) == (0.5, -1)
+    metrics = command(tmp_path / "run", *flags, "--predictions", own)["coco"]
+    assert (metrics["ARl"], metrics["ARs"]) == (0.5, -1)
 
 
 def test_boxes_in_fractions_are_remarked_on(tmp_path):

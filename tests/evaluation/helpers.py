@@ -1,4 +1,4 @@
-"""Small sets, and a stand-in for a Locator that answers from a script."""
+"""Small datasets, and a stand-in for a Locator that answers from a script."""
 
 import json
 from functools import cache
@@ -26,12 +26,12 @@ def write_jsonl(path, records):
     return path
 
 
-def coco(boxes, names=("cat", "dog"), pictures=2):
-    """A set from (image id, category id, xywh) rows. Ids count from 1."""
+def coco(boxes, names=("cat", "dog"), images=2):
+    """A dataset from (image id, category id, xywh) rows. Ids count from 1."""
     return {
         "images": [
             {"id": n, "file_name": f"{n}.png", "width": 100, "height": 100}
-            for n in range(1, pictures + 1)
+            for n in range(1, images + 1)
         ],
         "categories": [{"id": n, "name": name} for n, name in enumerate(names, 1)],
         "annotations": [

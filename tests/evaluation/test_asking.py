@@ -1,4 +1,4 @@
-"""What is asked, of which picture, and in which frame the answer is read."""
+"""What is asked, of which image, and in which frame the answer is read."""
 
 import json
 from html.parser import HTMLParser
@@ -19,8 +19,8 @@ CAT = "<ref>cat</ref><box><100><200><500><1000></box>"
 CAT_BOX = [10, 20, 40, 80]
 
 
-def on_disk(folder, content, pictures=("1.png", "2.png"), size=(100, 100)):
-    for name in pictures:
+def on_disk(folder, content, images=("1.png", "2.png"), size=(100, 100)):
+    for name in images:
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
         Image.new("RGB", size, "white").save(folder / name)
     return read_dataset(write_json(folder / "set.json", content))
@@ -54,7 +54,7 @@ def test_the_papers_prompts_and_options(task, name, expected, tokens, tmp_path):
 
 
 def test_the_papers_parser_loses_and_clamps_what_ours_keeps(tmp_path):
-    dataset = on_disk(tmp_path, coco([(1, 1, CAT_BOX)], pictures=1))
+    dataset = on_disk(tmp_path, coco([(1, 1, CAT_BOX)], images=1))
     model = Scripted(lambda _: "<box><0><0><10><10></box>" + CAT)
     ours = evaluate(model, dataset)
     papers = evaluate(model, dataset, protocol="paper", mode="slow")
@@ -77,7 +77,7 @@ def test_present_classes_or_all(tmp_path):
     assert (present.score, every.score) == (1, pytest.approx(2 / 3))
 
 
-def test_a_set_of_phrases_has_no_list_of_classes(tmp_path):
+def test_a_dataset_of_phrases_has_no_list_of_classes(tmp_path):
     dataset = on_disk(tmp_path, [{"image_path": "1.png", "gt": {"it": []}}])
     with pytest.raises(OptionError, match="--ask-for"):
         Settings.choose(dataset, ask_for="all")
@@ -90,7 +90,7 @@ def test_points_go_to_the_class_that_was_asked_for(tmp_path):
     assert evaluate(model, on_disk(tmp_path, [record])).metrics["strict"]["f1"] == 1
 
 
-def test_expressions_about_one_picture_share_it_wherever_they_stand(tmp_path):
+def test_expressions_about_one_image_share_it_wherever_they_stand(tmp_path):
     records = [{"image_path": f"{n % 2 + 1}.png", "gt": {f"thing {n}": []}} for n in range(6)]
     model = Scripted(lambda _: "")
     evaluation = evaluate(model, on_disk(tmp_path, records))
@@ -101,9 +101,9 @@ def test_expressions_about_one_picture_share_it_wherever_they_stand(tmp_path):
 
 
 def test_what_cannot_be_answered_is_a_listed_miss(tmp_path):
-    content = coco([(1, 1, CAT_BOX), (2, 1, CAT_BOX), (3, 2, CAT_BOX), (4, 1, CAT_BOX)], pictures=4)
+    content = coco([(1, 1, CAT_BOX), (2, 1, CAT_BOX), (3, 2, CAT_BOX), (4, 1, CAT_BOX)], images=4)
     dataset = on_disk(tmp_path, content, ["3.png", "4.png"])
-    (tmp_path / "2.png").write_text("no picture")
+    (tmp_path / "2.png").write_text("no image")
     model = Scripted(lambda prompt: PromptError("Too long.") if "dog" in prompt else CAT)
     metrics = evaluate(model, dataset).metrics
     assert [failure["id"] for failure in metrics["failed"]] == [1, 2, 3]
@@ -121,7 +121,7 @@ def test_truncated_and_repeating_answers_are_counted(tmp_path):
 
 
 def test_boxes_are_scaled_to_the_annotated_size(tmp_path):
-    dataset = on_disk(tmp_path, coco([(1, 1, CAT_BOX)], pictures=1), size=(50, 30))
+    dataset = on_disk(tmp_path, coco([(1, 1, CAT_BOX)], images=1), size=(50, 30))
     evaluation = evaluate(Scripted(lambda _: CAT), dataset)
     assert evaluation.score == 1
     assert "scaled to the latter (1.png)" in evaluation.metrics["notes"][-1]
@@ -135,7 +135,7 @@ def test_exif_rotation_follows_the_annotation(orientation, tmp_path):
     Image.fromarray(stored).save(tmp_path / "1.png", exif=exif)
 
     def framed(**size):
-        content = coco([], pictures=1)
+        content = coco([], images=1)
         content["images"] = [{"id": 1, "file_name": "1.png", **size}]
         return load_image(on_disk(tmp_path, content, ()).samples[0], tmp_path / "1.png")
 
@@ -153,7 +153,7 @@ def named(*images):
     return coco([]) | {"images": [{"id": n} | image for n, image in enumerate(images)]}
 
 
-def test_pictures_are_found_under_the_folder_and_nowhere_else(tmp_path):
+def test_images_are_found_under_the_folder_and_nowhere_else(tmp_path):
     content = named(
         {"file_name": "C:\\export\\sub\\a.png"},
         {"file_name": "CAFÉ.PNG"},

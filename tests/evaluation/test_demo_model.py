@@ -21,7 +21,7 @@ from tests.evaluation.helpers import SCENES, command, write_json, write_jsonl
 from tests.support import ROOT, read_jsonl
 
 FLAGS = ["--model", "demo", "--precision", "exact", "--annotations", "demo", "--batch-size", "1"]
-PICTURES = 8
+IMAGES = 8
 
 # The command, but killed by the system half-way through writing its Nth line.
 DYING = """
@@ -54,7 +54,7 @@ def start():
 
     def start(output, *flags, dies_at=0, environ=()):
         entry = ["-c", DYING, str(dies_at)] if dies_at else ["-m", "la_jax.evaluate"]
-        arguments = [sys.executable, *entry, *FLAGS, f"--limit={PICTURES}", *flags]
+        arguments = [sys.executable, *entry, *FLAGS, f"--limit={IMAGES}", *flags]
         # gRPC would send even a loopback connection to a proxy.
         env = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()} | dict(environ)
         started.append(subprocess.Popen([*arguments, "--output", output], cwd=ROOT, env=env))
@@ -66,19 +66,19 @@ def start():
         process.wait()
 
 
-def figures(metrics):
+def without_speed(metrics):
     return {name: part for name, part in metrics.items() if name != "speed"}
 
 
 def saved(folder):
     results = json.loads((folder / "results.json").read_text())
-    return figures(json.loads((folder / "metrics.json").read_text())), results
+    return without_speed(json.loads((folder / "metrics.json").read_text())), results
 
 
 @pytest.fixture(scope="module")
 def resume(exact_locator):
     def resume(folder):
-        evaluate(exact_locator, read_dataset("demo"), folder, limit=PICTURES, batch_size=1)
+        evaluate(exact_locator, read_dataset("demo"), folder, limit=IMAGES, batch_size=1)
         return saved(folder)
 
     return resume
@@ -158,9 +158,9 @@ def test_parameters_in_memory_are_told_apart(exact_locator, tmp_path):
 
 
 def scenes():
-    """The first pictures, each with its boxes by phrase, as xywh."""
+    """The first images, each with its boxes by phrase, as xywh."""
     names = {category["id"]: category["name"] for category in SCENES["categories"]}
-    for image in SCENES["images"][:PICTURES]:
+    for image in SCENES["images"][:IMAGES]:
         truth = defaultdict(list)
         for annotation in SCENES["annotations"]:
             if annotation["image_id"] == image["id"]:

@@ -17,7 +17,7 @@ from tests.caps import capped, scrambled
 from tests.evaluation.helpers import Scripted, coco, write_json
 
 BOX = [1, 2, 30, 40]
-COCO = coco([(1, 1, BOX)], ["cat"], pictures=1)
+COCO = coco([(1, 1, BOX)], ["cat"], images=1)
 COCO["annotations"][0] |= {"area": 9, "iscrowd": 0}
 LVIS, MDETR = copy.deepcopy(COCO), copy.deepcopy(COCO)
 LVIS["images"][0] |= {"neg_category_ids": [1], "coco_url": "http://example.org/a/1.png"}

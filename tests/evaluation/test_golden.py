@@ -1,4 +1,4 @@
-"""The official scorers' figures, through the command that users run."""
+"""The official scorers' metrics, through the command that users run."""
 
 import json
 
@@ -22,19 +22,19 @@ def scored(folder, case, predictions):
 
 
 @pytest.mark.parametrize("case", ["coco_plain", "coco_edge", "lvis_edge"])
-def test_paper_figures_overall_and_per_category(case, tmp_path):
+def test_paper_metrics_overall_and_per_category(case, tmp_path):
     metrics = scored(tmp_path, case, "predictions")
     assert metrics["paper"] == close(EXPECTED[case]["official"])
     expected = dict(EXPECTED[case]["official_per_category"])
     categories = json.loads((GOLDEN / EXPECTED[case]["gt"]).read_text())["categories"]
     names = {category["id"]: category["name"] for category in categories}
     rows = [metrics["classes"][names[id]]["paper"] for id in expected.pop("category_ids")]
-    for figure, values in expected.items():
-        assert [row[figure] for row in rows] == close(values), figure
+    for metric, values in expected.items():
+        assert [row[metric] for row in rows] == close(values), metric
 
 
 @pytest.mark.parametrize("case", ["coco_plain", "coco_edge"])
-def test_pycocotools_figures(case, tmp_path):
+def test_pycocotools_metrics(case, tmp_path):
     assert scored(tmp_path, case, "predictions")["coco"] == close(
         EXPECTED[case]["pycocotools_constant"]
     )
@@ -44,7 +44,7 @@ def test_pycocotools_figures(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["grounding_box", "grounding_point"])
-def test_record_figures_of_each_group(case, tmp_path):
+def test_record_metrics_of_each_group(case, tmp_path):
     groups = command(tmp_path, "--predictions", GOLDEN / EXPECTED[case]["predictions"])["groups"]
     assert groups.keys() == EXPECTED[case]["official"].keys()
     for name, expected in EXPECTED[case]["official"].items():

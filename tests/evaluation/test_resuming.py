@@ -59,15 +59,15 @@ def test_the_limit_may_change(begun):
     assert len(second.asked) == 2
 
 
-def test_a_mended_picture_is_tried_again_and_a_swapped_one_refused(tmp_path):
-    pictures = shutil.copytree(demo.SCENES, tmp_path / "pictures")
-    dataset = replace(DATASET, images=pictures).first(3)
-    (pictures / "01.png").unlink()
+def test_a_mended_image_is_tried_again_and_a_swapped_one_refused(tmp_path):
+    images = shutil.copytree(demo.SCENES, tmp_path / "images")
+    dataset = replace(DATASET, images=images).first(3)
+    (images / "01.png").unlink()
     assert len(evaluate(model(), dataset, tmp_path).metrics["failed"]) == 1
-    shutil.copy(demo.SCENES / "01.png", pictures)
+    shutil.copy(demo.SCENES / "01.png", images)
     assert evaluate(model(), dataset, tmp_path).metrics["failed"] == []
-    shutil.copy(demo.SCENES / "09.png", pictures / "00.png")
-    with pytest.raises(OutputError, match=r"other pictures \(00.png\)"):
+    shutil.copy(demo.SCENES / "09.png", images / "00.png")
+    with pytest.raises(OutputError, match=r"other images \(00.png\)"):
         evaluate(model(), dataset, tmp_path)
 
 
@@ -76,7 +76,7 @@ def test_nothing_else_is_mixed_in(begun, tmp_path, capsys):
     flags = "--model", "missing", "--annotations", "demo", "--output", begun
     assert "mode hybrid, not slow" in refusal(capsys, *flags, "--mode", "slow")
     assert "ask_for present, not all" in refusal(capsys, *flags, "--ask-for", "all")
-    with pytest.raises(OutputError, match="another set"):
+    with pytest.raises(OutputError, match="another dataset"):
         evaluate(model(), DATASET.first(20), begun)
     other = model()
     other.files = other.files[1:]
@@ -94,7 +94,7 @@ def test_nothing_else_is_mixed_in(begun, tmp_path, capsys):
 def test_lines_of_another_run_are_refused(begun, tmp_path):
     evaluate(model(), DATASET, tmp_path / "other", limit=1, seed=1)
     shutil.copy(tmp_path / "other/predictions.jsonl", begun / "predictions.part1.jsonl")
-    with pytest.raises(OutputError, match="another model, set or setting"):
+    with pytest.raises(OutputError, match="another model, dataset or setting"):
         evaluate(model(), DATASET, begun)
 
 

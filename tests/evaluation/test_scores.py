@@ -1,4 +1,4 @@
-"""The strict figures on cases small enough to work out by hand, and the comparison of runs."""
+"""The strict metrics on cases small enough to work out by hand, and the comparison of runs."""
 
 import json
 from dataclasses import replace
@@ -37,7 +37,7 @@ def test_a_class_never_found_counts_as_zero(tmp_path):
 @pytest.mark.parametrize("label", ["cat", "dog", "unicorn"], ids=["late", "absent", "unknown"])
 def test_false_boxes_that_are_free_in_the_paper(label, tmp_path):
     found = [("cat", HERE), (label, THERE), (label, THERE), (label, THERE)]
-    metrics = metrics_of(tmp_path, coco([(1, 1, HERE)], pictures=1), found)
+    metrics = metrics_of(tmp_path, coco([(1, 1, HERE)], images=1), found)
     assert (at_half(metrics["paper"]), at_half(metrics["strict"])) == ((1, 1), (0.25, 1))
     assert metrics["counts"]["unknown_labels"] == (3 if label == "unicorn" else 0)
 
@@ -49,7 +49,7 @@ def test_matching_respects_labels(tmp_path):
 
 
 def test_a_crowd_excuses_the_boxes_inside_it(tmp_path):
-    content = coco([(1, 1, HERE), (1, 1, [40, 40, 50, 50])], pictures=1)
+    content = coco([(1, 1, HERE), (1, 1, [40, 40, 50, 50])], images=1)
     content["annotations"][1]["iscrowd"] = 1
     metrics = metrics_of(tmp_path, content, [("cat", THERE), ("cat", THERE), ("cat", HERE)])
     assert at_half(metrics["strict"]) == (1, 1)
@@ -63,7 +63,7 @@ def test_only_the_papers_scorer_loses_the_annotation_with_id_0(tmp_path):
     assert metrics["coco"]["AP"] == pytest.approx(1)
 
 
-def test_referring_takes_the_surest_box(tmp_path):
+def test_referring_takes_the_highest_scoring_box(tmp_path):
     records = [{"image_path": "a", "gt": {"the cat": [HERE]}}] * 3
     loose = [("x", THERE, 0.1), ("x", [0, 0, 10, 8], 0.9)]
     metrics = metrics_of(tmp_path, records, loose, [("the cat", [0, 0, 10, 4])], [])
@@ -119,16 +119,16 @@ def test_weights_count_a_sample_as_often_as_repeating_it_does(edge):
         for outcome in edge.outcomes
     ]
     copies = tuple(replace(edge.dataset.samples[p], id=n) for n, p in enumerate(drawn))
-    repeated = Scores(replace(edge.dataset, samples=copies), [outcomes[p] for p in drawn]).figures()
+    repeated = Scores(replace(edge.dataset, samples=copies), [outcomes[p] for p in drawn]).metrics()
     scores = Scores(edge.dataset, outcomes)
-    assert scores.own_figures(weights)["strict"] == pytest.approx(repeated["strict"])
+    assert scores.own_metrics(weights)["strict"] == pytest.approx(repeated["strict"])
     for name, value in coco_scorer.weighted_ap(scores.curves.values(), weights).items():
         assert value == pytest.approx(repeated["coco"][name])
 
 
 def test_a_run_does_not_differ_from_itself(edge):
-    for section, figures in compare(edge, edge, resamples=10).figures.items():
-        for name, row in figures.items():
+    for section, metrics in compare(edge, edge, resamples=10).figures.items():
+        for name, row in metrics.items():
             assert row["first"] == pytest.approx(edge.metrics[section][name])
             assert row["difference"] == row["low"] == row["high"] == 0
 
@@ -155,12 +155,12 @@ def test_the_interval_is_that_of_a_paired_difference(tmp_path, capsys):
     assert main(["--compare", *runs, "--annotations", str(tmp_path / "better.jsonl")]) == 0
 
 
-def test_runs_on_different_sets_are_not_compared(edge):
+def test_runs_on_different_datasets_are_not_compared(edge):
     with pytest.raises(DatasetError, match="different samples"):
         compare(edge, score(GOLDEN / "gui.jsonl"))
 
 
-def test_predictions_for_another_set_are_refused(tmp_path, capsys):
+def test_predictions_for_another_dataset_are_refused(tmp_path, capsys):
     flags = "--annotations", "demo", "--output", tmp_path, "--predictions"
     line = refusal(capsys, *flags, GOLDEN / "coco_plain_pred.json")
     assert "image_id names no annotated image (item 1, " in line

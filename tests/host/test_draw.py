@@ -49,7 +49,7 @@ def test_marks_lie_on_their_pixels_in_their_classes_colours():
     assert original.tobytes() == blank().tobytes()
 
 
-def test_tags_grow_with_the_picture(tags):
+def test_tags_grow_with_the_image(tags):
     for side in 500, 2000:
         annotate(blank(side, side), [mark([100, 100, 400, 400])])
     small, large = (bottom - top for (_, top, _, bottom), _ in tags)
@@ -80,7 +80,7 @@ def test_a_crowd_gets_a_legend(tags):
 
 
 @pytest.mark.parametrize("size", [(1, 1), (5, 300), (300, 5)])
-def test_tiny_pictures_still_show_the_box(size):
+def test_tiny_images_still_show_the_box(size):
     assert painted(annotate(blank(*size), [mark([0, 0, *size])]), PALETTE[0])[0, 0]
 
 

@@ -16,19 +16,19 @@ from la_jax.processing.images import find_images, read_image
 from tests.caps import capped, scrambled
 from tests.support import DATA
 
-PICTURES = DATA / "pictures"
+IMAGES = DATA / "pictures"
 COLOURED = sorted(
-    path for path in PICTURES.glob("*.*") if path.suffix != ".json" and "grey" not in path.name
+    path for path in IMAGES.glob("*.*") if path.suffix != ".json" and "grey" not in path.name
 )
 
 
-def pixels(picture):
-    return np.asarray(read_image(picture)).astype(int)
+def pixels(image):
+    return np.asarray(read_image(image)).astype(int)
 
 
-def refusal(picture):
+def refusal(image):
     with pytest.raises(ImageError) as caught:
-        read_image(picture)
+        read_image(image)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -37,7 +37,7 @@ def refusal(picture):
 def test_every_way_of_saving_shows_the_scene_upright(path):
     image = pixels(path)
     assert image.shape == (224, 280, 3)
-    expected = json.loads((PICTURES / "expected.json").read_text())["detections"]
+    expected = json.loads((IMAGES / "expected.json").read_text())["detections"]
     for channel, found in enumerate(expected):  # a red shape, then a green one
         others = np.delete(image, channel, axis=2).max(axis=2)
         ys, xs = np.nonzero(image[..., channel] - others > 60)
@@ -46,7 +46,7 @@ def test_every_way_of_saving_shows_the_scene_upright(path):
 
 
 def test_sixteen_bit_grey_is_scaled(tmp_path):
-    assert np.array_equal(pixels(PICTURES / "grey16.png"), pixels(PICTURES / "grey8.png"))
+    assert np.array_equal(pixels(IMAGES / "grey16.png"), pixels(IMAGES / "grey8.png"))
     deep = Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16))
     for name in "a.pgm", "a.tif":
         deep.save(tmp_path / name)
@@ -79,13 +79,13 @@ def test_orientation_is_applied_exactly_once(tmp_path, kind, orientation):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_damaged_metadata_does_not_lose_the_picture(tmp_path):
+def test_damaged_metadata_does_not_lose_the_image(tmp_path):
     Image.new("RGB", (9, 6)).save(tmp_path / "a.png", exif=b"Exif\0\0not a TIFF header")
     assert read_image(tmp_path / "a.png").size == (9, 6)
 
 
 def test_arrays_of_every_usual_type_and_range():
-    plain = pixels(PICTURES / "plain.png")
+    plain = pixels(IMAGES / "plain.png")
     opaque = np.dstack([plain, np.full(plain.shape[:2], 255)])
     for array in plain, plain.astype(np.uint8), plain / 255, plain.astype(np.uint16) * 257, opaque:
         assert np.array_equal(pixels(array), plain)
@@ -99,14 +99,14 @@ def test_the_callers_image_is_not_shared():
 
 
 @pytest.mark.parametrize(
-    "picture, cause",
+    "image, cause",
     [
-        (PICTURES / "broken/cut_short.jpg", "damaged"),
-        (PICTURES / "broken/empty.jpg", "is empty"),
-        (PICTURES / "broken/web_page.jpg", "web page"),
-        (PICTURES / "expected.json", "not a picture"),
-        (PICTURES / "absent.png", "No such file"),
-        (PICTURES, "directory"),
+        (IMAGES / "broken/cut_short.jpg", "damaged"),
+        (IMAGES / "broken/empty.jpg", "is empty"),
+        (IMAGES / "broken/web_page.jpg", "web page"),
+        (IMAGES / "expected.json", "not an image"),
+        (IMAGES / "absent.png", "No such file"),
+        (IMAGES, "directory"),
         (np.zeros((3, 40, 50)), "(height, width)"),
         (np.zeros((0, 5, 3)), "(height, width)"),
         (np.full((4, 4, 3), 200.0), "between 0 and 1"),
@@ -116,14 +116,14 @@ def test_the_callers_image_is_not_shared():
         (None, "NoneType"),
     ],
 )
-def test_refusals_name_their_cause(picture, cause):
-    assert cause in refusal(picture)
+def test_refusals_name_their_cause(image, cause):
+    assert cause in refusal(image)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [13_300, 100_000])
-def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
-    data = bytearray((PICTURES / "plain.png").read_bytes())
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
+    data = bytearray((IMAGES / "plain.png").read_bytes())
     data[16:24] = struct.pack(">II", side, side)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     (tmp_path / "huge.png").write_bytes(data)
@@ -151,7 +151,7 @@ def test_a_corrupted_file_is_read_or_refused(tmp_path, path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is capped only on Linux")
 def test_a_png_chunk_that_claims_gigabytes(tmp_path):
-    content = (PICTURES / "plain.png").read_bytes()
+    content = (IMAGES / "plain.png").read_bytes()
     length = content.index(b"IDAT") - 4
     (tmp_path / "a.png").write_bytes(content[:length] + b"\x7f" + content[length + 1 :])
     with capped():
@@ -161,9 +161,9 @@ def test_a_png_chunk_that_claims_gigabytes(tmp_path):
 def test_heic_is_read_with_the_extra_and_names_it_without(tmp_path, monkeypatch):
     heif = pytest.importorskip("pillow_heif")
     buffer = io.BytesIO()
-    heif.from_pillow(read_image(PICTURES / "plain.png")).save(buffer, quality=90)
+    heif.from_pillow(read_image(IMAGES / "plain.png")).save(buffer, quality=90)
     (tmp_path / "a.heic").write_bytes(buffer.getvalue())
-    assert np.abs(pixels(tmp_path / "a.heic") - pixels(PICTURES / "plain.png")).mean() < 3
+    assert np.abs(pixels(tmp_path / "a.heic") - pixels(IMAGES / "plain.png")).mean() < 3
 
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
@@ -171,13 +171,13 @@ def test_heic_is_read_with_the_extra_and_names_it_without(tmp_path, monkeypatch)
     assert ".[heic]" in refusal(tmp_path / "a.heic")
 
 
-def test_folders_give_their_pictures_in_order(tmp_path):
+def test_folders_give_their_images_in_order(tmp_path):
     for name in "b.JPG", "a.png", "sub/c.webp", "._a.png", ".cache/d.png", "notes.txt", "e.png/f":
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     found = find_images([tmp_path / "notes.txt", tmp_path])
     assert found == [tmp_path / name for name in ("notes.txt", "a.png", "b.JPG", "sub/c.webp")]
-    with pytest.raises(ImageError, match="holds no pictures"):
+    with pytest.raises(ImageError, match="holds no images"):
         find_images([tmp_path / "e.png"])
 
 

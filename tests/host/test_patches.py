@@ -62,7 +62,7 @@ def test_a_sliver_keeps_a_row_of_patches():
     assert to_pixels(noise(7000, 14), replace(REAL, max_patches=1)).shape == (28, 336, 3)
 
 
-def test_a_picture_too_wide_for_the_real_model_is_refused():
+def test_an_image_too_wide_for_the_real_model_is_refused():
     image = read_image(DATA / "pictures/broken/too_wide_for_the_real_model.png")
     with pytest.raises(ImageError, match="too long"):
         to_pixels(image, REAL)

@@ -52,7 +52,7 @@ def check_against_the_text(result, tokenizer):
         assert WHOLE.match(tokenizer.decode(result.token_ids[start:]))
 
 
-def test_the_record_is_in_pixels_of_the_original_picture(parse):
+def test_the_record_is_in_pixels_of_the_original_image(parse):
     answer = f"<ref>red square</ref>{BOX}<box><1000><0></box><|im_end|>"
     assert json.loads(parse(answer).to_json()) == {
         "image": {"path": "a.png", "width": 645, "height": 477},
@@ -170,7 +170,7 @@ def test_any_jumble_of_markup_gives_just_its_whole_boxes(parse, tokenizer, piece
 @settings(max_examples=100)
 @given(data=st.data())
 @capped()
-def test_any_tokens_and_probabilities_give_strict_json_and_a_picture(parse, tokenizer, data):
+def test_any_tokens_and_probabilities_give_strict_json_and_an_image(parse, tokenizer, data):
     noise = st.lists(st.integers(-5, 2000), max_size=6)
     ids = [
         tokenizer.token_id("<ref>"),

@@ -60,7 +60,7 @@ def short(tmp_path_factory, quick_compiling):
     words += ["--save-every", "2"]
     assert finetune.main([*words, "--output", str(folder / "run")]) == 0
     return SimpleNamespace(
-        folder=folder, base=folder / "base", run=folder / "run", set=annotations, words=words
+        folder=folder, base=folder / "base", run=folder / "run", dataset=annotations, words=words
     )
 
 

@@ -1,4 +1,4 @@
-"""The questions and answers that each kind of set turns into."""
+"""The questions and answers that each kind of dataset turns into."""
 
 import json
 from collections import Counter
@@ -139,8 +139,8 @@ def test_every_other_layout(tmp_path, record, prompt, answer):
 def test_each_exchange_of_a_conversation_is_a_sample(tmp_path):
     record = conversation("1.png", "One?", "<box>None</box>", "Two?", "Words.")
     (path := tmp_path / "set.jsonl").write_text(json.dumps(record), encoding="utf-16")
-    dataset = read_training_set(path, "pictures")
-    assert len(dataset) == 2 and dataset.images.name == "pictures"
+    dataset = read_training_set(path, "images")
+    assert len(dataset) == 2 and dataset.images.name == "images"
     assert texts(dataset, position=1, count=1) == {("Two?", "Words.")}
     record["conversations"][2]["value"] = "Three?"
     assert read_training_set(write_jsonl(path, [record])).digest != dataset.digest
@@ -161,7 +161,7 @@ def test_one_message_names_all_that_is_wrong_with_conversations(tmp_path):
     assert all(f"(line {number})" in str(caught.value) for number in range(1, 8))
 
 
-def test_held_out_pictures_are_not_trained_on():
+def test_held_out_images_are_not_trained_on():
     dataset = read_training_set("demo")
     training, validation = hold_out(dataset, 7)
     assert (len(training), len(validation)) == (23, 7)
@@ -180,7 +180,7 @@ def test_held_out_pictures_are_not_trained_on():
     ],
 )
 def test_conversations_are_validated_by_their_answers(tmp_path, truth, answer, score):
-    """The first picture is missing, so at best half of the objects are found."""
+    """The first image is missing, so at best half of the objects are found."""
     written = "<ref>cat</ref><box>{}</box>".format
     records = [conversation(name, "Where?", written(truth)) for name in ("none.png", "03.png")]
     dataset = read_training_set(write_jsonl(tmp_path / "set.jsonl", records), "demo")

@@ -32,7 +32,7 @@ def test_lora_learns_a_new_shape_and_keeps_the_old(command, tmp_path):
     }
     assert list(scores) == [0, 400, 600] and scores[600] > scores[0]
 
-    # What detect finds with the run is a set to train on.
+    # What detect finds with the run is a dataset to train on.
     words = [
         "--model",
         "run",

@@ -37,7 +37,7 @@ finetune.main(sys.argv[1:])
 """
 
 
-def figures(run, name):
+def logged(run, name):
     return [entry[name] for entry in read_log(run) if name in entry]
 
 
@@ -47,8 +47,8 @@ def assert_same_run(run, unbroken):
         assert np.array_equal(ours.tensors[path].data, tensor.data)
     for path, pair in theirs.adapters.items():
         assert all(map(np.array_equal, ours.adapters[path], pair))
-    assert figures(run, "step") == [1, 2, 3, 4, 5, 6]
-    assert figures(run, "loss") == figures(unbroken, "loss")
+    assert logged(run, "step") == [1, 2, 3, 4, 5, 6]
+    assert logged(run, "loss") == logged(unbroken, "loss")
 
 
 def test_a_killed_run_resumes_to_the_same_parameters(short, command, tmp_path):
@@ -81,8 +81,8 @@ def test_two_devices_give_the_loss_of_one(short, tmp_path):
     )
     assert done.returncode == 0 and "2 x cpu" in done.stderr, done.stderr
     for name in "loss", "gradient_norm":
-        assert figures(tmp_path, name)[0] == pytest.approx(figures(short.run, name)[0], rel=1e-5)
-        assert figures(tmp_path, name) == pytest.approx(figures(short.run, name), rel=1e-3)
+        assert logged(tmp_path, name)[0] == pytest.approx(logged(short.run, name)[0], rel=1e-5)
+        assert logged(tmp_path, name) == pytest.approx(logged(short.run, name), rel=1e-3)
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(short, command, monkeypatch):
@@ -109,11 +109,11 @@ def test_slow_steps_are_saved_without_waiting_for_their_number(short, command, m
 def test_a_finished_run_is_left_alone_and_refuses_other_settings(short, command):
     shutil.copytree(short.run, "run")
     said = command(*short.words, "--output", "run").err
-    assert "has taken all its 6 steps" in said and "Too few pictures to hold any out" in said
+    assert "has taken all its 6 steps" in said and "Too few images to hold any out" in said
     for flags, cause in (
         (["--seed", 1], "seed 0, not 1"),
         (["--max-patches", 64], "max_patches 100, not 64"),
-        (["--annotations", "demo"], "another set"),
+        (["--annotations", "demo"], "another dataset"),
         (["--model", demo.MODEL], "another model"),
     ):
         assert cause in command(*short.words, "--output", "run", *flags).error
@@ -129,15 +129,15 @@ def test_a_damaged_checkpoint_says_how_to_go_on(short, command, tmp_path):
     assert_same_run(run, short.run)
 
 
-def test_unreadable_pictures_are_left_out_and_named_once(short, command, tmp_path):
-    folder = shutil.copytree(short.set.parent, tmp_path / "set")
+def test_unreadable_images_are_left_out_and_named_once(short, command, tmp_path):
+    folder = shutil.copytree(short.dataset.parent, tmp_path / "set")
     (folder / "0001.png").unlink()
-    (folder / "0002.png").write_text("no picture")
+    (folder / "0002.png").write_text("no image")
     done = command(*short.words, "--images", folder, "--output", "run")
     assert done.status == 0 and "0001.png" in done.err
     assert done.err.count("Leaving out sample 2") == 1
-    for picture in folder.glob("*.png"):
-        picture.write_text("no picture")
+    for image in folder.glob("*.png"):
+        image.write_text("no image")
     assert "No sample" in command(*short.words, "--images", folder, "--output", "other").error
 
 
@@ -154,7 +154,7 @@ def test_unreadable_pictures_are_left_out_and_named_once(short, command, tmp_pat
         (["--method", "full"], 2, "--rank needs"),
         (["--validation-images", "."], 2, "needs --validation"),
         (["--annotations", "missing.json"], 1, "Cannot read"),
-        (["--images", "."], 1, "None of the pictures"),
+        (["--images", "."], 1, "None of the images"),
         (["--output", demo.SAMPLE], 1, "Cannot write"),
     ],
 )
@@ -166,7 +166,7 @@ def test_refusals(short, command, flags, status, cause):
 @pytest.mark.parametrize("keyword", ["precision", "vision_precision"])
 def test_a_wrong_precision_is_refused_before_the_model_is_looked_for(short, tmp_path, keyword):
     with pytest.raises(OptionError, match="half"):
-        train(tmp_path / "absent", read_training_set(short.set), tmp_path, **{keyword: "half"})
+        train(tmp_path / "absent", read_training_set(short.dataset), tmp_path, **{keyword: "half"})
 
 
 def test_the_folder_must_be_free(short, command, tmp_path):

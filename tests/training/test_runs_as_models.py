@@ -73,7 +73,7 @@ def test_converting_a_run_merges_its_adapters(short, tmp_path):
 
 def test_a_run_is_trained_further_in_full_and_loads_as_it_was_trained(short, tmp_path):
     recipe = Recipe(method="full", steps=1, batch_size=1, classes_per_query=1, learning_rate=1e-6)
-    live = train(short.run, read_training_set(short.set), tmp_path, recipe)
+    live = train(short.run, read_training_set(short.dataset), tmp_path, recipe)
     run, parent = open_checkpoint(tmp_path), open_checkpoint(short.run)
     assert changed(run, parent) == parent.tensors.keys() and not run.adapters
     assert run.tensors[HEAD] is run.tensors[EMBEDDING]

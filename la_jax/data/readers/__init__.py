@@ -20,7 +20,7 @@ def read_dataset(
 ) -> Dataset:
     """Read a COCO, LVIS, MDETR, ODVG or paper-style file. `"demo"` is the packaged scenes.
 
-    Pictures are looked for under `images`, or else beside the annotations. One `DatasetError`
+    Images are looked for under `images`, or else beside the annotations. One `DatasetError`
     names everything that is wrong.
     """
     path = demo.resolve(annotations, demo.ANNOTATIONS)
@@ -46,7 +46,7 @@ def read_dataset(
         )
     problems.refuse_any(path)
     if not dataset.samples:
-        raise DatasetError(f"{path} lists no pictures: give a file that has some.")
+        raise DatasetError(f"{path} lists no images: give a file that has some.")
     for sample in dataset.samples:
         _note_odd_boxes(sample, notes)
     for note in notes.lines():
@@ -62,4 +62,4 @@ def _note_odd_boxes(sample: Sample, notes: Findings) -> None:
     elif boxes and all(x2 <= 1 and y2 <= 1 for _, _, x2, y2 in boxes):
         notes.add("Boxes are read as pixels, but these look like fractions", place)
     if sample.size and any(x1 > sample.size[0] or y1 > sample.size[1] for x1, y1, _, _ in boxes):
-        notes.add("Some boxes lie outside their picture", place)
+        notes.add("Some boxes lie outside their image", place)

@@ -23,7 +23,9 @@ def read_coco(document: Record, problems: Findings, notes: Findings) -> Dataset:
     info = document.get("info")
     if isinstance(info, dict) and info.get("model_labelled") is True:
         labeller = repr(info.get("model", "unnamed"))
-        notes.add("The set is model-labelled, so scores show agreement with that model", labeller)
+        notes.add(
+            "The dataset is model-labelled, so scores show agreement with that model", labeller
+        )
     images = _join(document, problems)
     if any(_is_grounded_caption(image) for image in images):
         return _read_captions(images, problems)
@@ -125,7 +127,7 @@ def _read_instances(
             )
             samples.append(sample)
 
-    # Roboflow starts with a parent of all classes, and others with a background. Nothing is one.
+    # Roboflow starts with a parent of all classes, others with a background: neither is real.
     dummies = {label_key(str(record.get("supercategory"))) for record in records.values()}
     dummies.add("background")
     first = next(iter(names), None)

@@ -17,7 +17,7 @@ from la_jax.data.readers.fields import Findings, Invalid
 from la_jax.data.readers.json_file import Records, read_records
 from la_jax.prompts import COORDINATE_SCALE
 
-_POINT_REACH = 25  # thousandths; a point has no region, so validation takes this near as a hit
+_POINT_REACH = 25  # thousandths; validation counts a point this close to the true one as a hit
 
 _PLACEHOLDER = re.compile(r"\s*<image(?:-\d+)?>\s*")
 _PART = re.compile(
@@ -89,7 +89,7 @@ def _file_name(record: dict[str, Any]) -> str:
     image = record.get("image")
     if isinstance(image, list):
         if len(image) != 1:
-            raise Invalid("image does not name exactly one picture")
+            raise Invalid("image does not name exactly one image")
         image = image[0]
     return fields.file_name(image, "image")
 

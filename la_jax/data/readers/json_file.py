@@ -51,7 +51,7 @@ def read_records(path: Path) -> Records:
 def _read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_FILE_BYTES or path.is_char_device():
-            raise DatasetError(f"{path} is not a file of at most 4 GiB: split the set.")
+            raise DatasetError(f"{path} is not a file of at most 4 GiB: split the dataset.")
         data = path.read_bytes()
     except OSError as error:
         cause = error.strerror or error

@@ -1,4 +1,4 @@
-"""Each way of scoring, in two stages: matching once, then figures for any weights of the samples.
+"""The scorers. Each matches once, then gives metrics for any weights of the samples.
 
-Weights of one give the figures themselves. Resampled weights give a bootstrap.
+Weights of one give the metrics themselves. Resampled weights give a bootstrap.
 """

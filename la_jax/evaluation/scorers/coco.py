@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from la_jax.data.dataset import Dataset, id_key
-from la_jax.evaluation.scorers.matching import Cell, Figures, Matches, Weights, xywh
+from la_jax.evaluation.scorers.matching import Cell, Matches, Metrics, Weights, xywh
 
 NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 RECALLS = np.linspace(0, 1, 101)
@@ -29,29 +29,27 @@ class ClassCurves:
 
     @property
     def overall(self) -> Float[np.ndarray, "thresholds recalls"]:
-        """Precision for objects of all sizes, with up to 100 predictions a picture."""
+        """Precision for objects of all sizes, with up to 100 predictions an image."""
         return self.precision[:, :, 0, 0, -1]
 
 
 def run_pycocotools(
     dataset: Dataset, classes: Mapping[str, Sequence[Cell]]
 ) -> dict[str, ClassCurves]:
-    """One class at a time, which gives the figures of a single call. That would also visit every
-    picture for every class that is not in it: a hundred million times on LVIS.
+    """One class at a time, which gives the metrics of a single call. That would also visit every
+    image for every class that is not in it: a hundred million times on LVIS.
     """
     ids = [id_key(sample.id) for sample in dataset.samples]
 
-    def picture_order(cell: Cell) -> tuple[bool, Any]:  # pycocotools breaks ties by image id
+    def image_order(cell: Cell) -> tuple[bool, Any]:  # pycocotools breaks ties by image id
         return isinstance(ids[cell.sample], str), ids[cell.sample]
 
     with contextlib.redirect_stdout(io.StringIO()):
-        return {
-            name: _run_class(sorted(cells, key=picture_order)) for name, cells in classes.items()
-        }
+        return {name: _run_class(sorted(cells, key=image_order)) for name, cells in classes.items()}
 
 
-def summarize(classes: Iterable[ClassCurves]) -> Figures:
-    """The twelve figures. One with no objects to judge is -1."""
+def summarize(classes: Iterable[ClassCurves]) -> Metrics:
+    """The twelve metrics. One with no objects to judge is -1."""
     if not (curves := list(classes)):
         return dict.fromkeys(NAMES, -1.0)
     evaluator = COCOeval(iouType="bbox")
@@ -64,8 +62,8 @@ def summarize(classes: Iterable[ClassCurves]) -> Figures:
     return dict(zip(NAMES, map(float, evaluator.stats), strict=True))
 
 
-def weighted_ap(classes: Iterable[ClassCurves], weights: Weights) -> Figures:
-    """The first three figures again from pycocotools' matches, since it takes no weights."""
+def weighted_ap(classes: Iterable[ClassCurves], weights: Weights) -> Metrics:
+    """The first three metrics again from pycocotools' matches, since it takes no weights."""
     rows = []
     for matches in (curves.matches for curves in classes if curves.matches.objects(weights)):
         precision, recall = matches.curve(weights)

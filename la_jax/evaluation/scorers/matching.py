@@ -15,8 +15,8 @@ from la_jax.evaluation.outcomes import Prediction
 THRESHOLDS = (0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95)
 
 Weights = Float[np.ndarray, " samples"]
-Figures = dict[str, float]
-Scorer = Callable[[Weights], Figures]
+Metrics = dict[str, float]
+Scorer = Callable[[Weights], Metrics]
 
 
 @dataclass(slots=True)
@@ -31,7 +31,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Matches:
-    """One class's predictions over a set. One that is neither a hit nor false is ignored."""
+    """One class's predictions over a dataset. One that is neither a hit nor false is ignored."""
 
     sample: Int[np.ndarray, " predictions"]
     hit: Bool[np.ndarray, "predictions thresholds"]
@@ -62,7 +62,7 @@ Judge = Callable[[Cell], Verdicts]
 
 
 def ratio(above: Any, below: Any) -> np.ndarray:
-    """A quotient of things that are not negative, and 0 where the divisor is."""
+    """Divide non-negative numbers, giving 0 where the divisor is 0."""
     return np.asarray(above / np.where(np.greater(below, 0), below, np.inf))
 
 
@@ -71,13 +71,13 @@ def f1(precision: Any, recall: Any) -> np.ndarray:
 
 
 def at_thresholds(values: np.ndarray) -> np.ndarray:
-    """The three that are reported of the ten: at 0.5, at 0.95, and their mean."""
+    """From values at ten IoU thresholds: that at 0.5, that at 0.95, and the mean."""
     return np.stack([values[..., 0], values[..., -1], values.mean(axis=-1)], axis=-1)
 
 
-def box_figures(
+def box_metrics(
     precision: np.ndarray, recall: np.ndarray, f1s: np.ndarray | None = None
-) -> Figures:
+) -> Metrics:
     """Name three precisions, recalls and F1s as the paper does."""
     f1s = f1(precision, recall) if f1s is None else f1s
     return {
@@ -87,7 +87,7 @@ def box_figures(
     }
 
 
-def point_figures(precision: float, recall: float) -> Figures:
+def point_metrics(precision: float, recall: float) -> Metrics:
     precision, recall = float(precision), float(recall)
     return {"precision": precision, "recall": recall, "f1": float(f1(precision, recall))}
 

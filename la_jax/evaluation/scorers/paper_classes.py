@@ -1,4 +1,4 @@
-"""The paper's scorer for COCO and LVIS, faithful to its quirks so that figures can be compared."""
+"""The paper's scorer for COCO and LVIS, with its quirks kept so that metrics are comparable."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,17 +9,17 @@ from la_jax.data.dataset import Dataset
 from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.scorers.matching import (
     Cell,
-    Figures,
     Matches,
+    Metrics,
     Verdicts,
     Weights,
     at_thresholds,
-    box_figures,
+    box_metrics,
     judge_boxes,
     ratio,
 )
 
-COCO_LIMIT = 100  # predictions to a picture and class
+COCO_LIMIT = 100  # predictions to an image and class
 
 _RECALL_GRID = np.arange(101) * 0.01
 
@@ -35,7 +35,7 @@ def match_classes(dataset: Dataset, outcomes: Sequence[Outcome]) -> dict[str, Ma
         cells = {name: Cell(position, list(targets)) for name, targets in sample.truth.items()}
         for prediction in outcome.predictions:
             name = names.get(_spelling(prediction.label))
-            # A class that is not annotated counts only on a picture with no annotations at all.
+            # A class that is not annotated counts only on an image with no annotations at all.
             counts = name in sample.truth if sample.truth else not lvis or name in sample.absent
             if name is not None and counts and prediction.is_box:
                 cells.setdefault(name, Cell(position)).predictions.append(prediction)
@@ -67,13 +67,13 @@ def by_class(classes: Iterable[Matches], weights: Weights) -> tuple[ByClass, ByC
     return np.reshape(precisions, (-1, 3)), np.reshape(recalls, (-1, 3))
 
 
-def class_figures(classes: Iterable[Matches], weights: Weights) -> Figures:
-    """Each mean leaves out the classes whose figure is not above zero."""
+def class_metrics(classes: Iterable[Matches], weights: Weights) -> Metrics:
+    """Each mean leaves out the classes whose metric is not above zero."""
     precision, recall = (
         ratio(values.clip(0).sum(axis=0), (values > 0).sum(axis=0))
         for values in by_class(classes, weights)
     )
-    return box_figures(precision, recall)
+    return box_metrics(precision, recall)
 
 
 def _at_last_hit(matches: Matches, weights: Weights) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""The paper's scorers for its other sets, which judge each record alone and then take means."""
+"""The paper's scorers for datasets other than COCO and LVIS: means of per-record scores."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

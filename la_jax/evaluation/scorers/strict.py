@@ -1,4 +1,4 @@
-"""Precision and recall with nothing left out, and the usual figures of referring sets."""
+"""Precision and recall with nothing left out, and the usual metrics of referring datasets."""
 
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -9,21 +9,21 @@ from la_jax.data.dataset import CLASS_TASKS, EXPRESSION_TASKS, Dataset, Target, 
 from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.scorers.matching import (
     Cell,
-    Figures,
     Matches,
+    Metrics,
     Verdicts,
     Weights,
     at_thresholds,
-    box_figures,
+    box_metrics,
     claim,
     containment,
     overlaps,
-    point_figures,
+    point_metrics,
     ratio,
 )
 from la_jax.result import label_key
 
-# Two classes beside the set's own. Free text is pooled, since few phrases occur twice.
+# Two classes beside the dataset's own. Free text is pooled, since few phrases occur twice.
 PHRASES = ""
 UNKNOWN = None
 
@@ -33,7 +33,7 @@ ClassName = str | None
 def sort_into_cells(
     dataset: Dataset, outcomes: Sequence[Outcome], tasks: Collection[Task]
 ) -> tuple[dict[ClassName, list[Cell]], int]:
-    """Each class's cells, surest predictions first; and the count of unknown labels."""
+    """Each class's cells, highest-scoring predictions first; and the count of unknown labels."""
     key = cache(label_key)
     classes = {key(name): name for name in dataset.classes}
     by_class: dict[ClassName, list[Cell]] = {}
@@ -66,7 +66,7 @@ def judge_points(cell: Cell) -> Verdicts:
     return hit, ~hit
 
 
-def strict_figures(classes: Sequence[Matches], weights: Weights) -> Figures:
+def strict_metrics(classes: Sequence[Matches], weights: Weights) -> Metrics:
     """Means over the classes that have objects. Predictions of any other class are all false,
     and lower precision by their share of all predictions.
     """
@@ -78,12 +78,12 @@ def strict_figures(classes: Sequence[Matches], weights: Weights) -> Figures:
     precision = precision * ratio(judged[real].sum(axis=0), judged.sum(axis=0))
     recall = ratio(ratio(hits, objects[:, None]).sum(axis=0), real.sum())
     if len(precision) == 1:
-        return point_figures(precision[0], recall[0])
-    return box_figures(at_thresholds(precision), at_thresholds(recall))
+        return point_metrics(precision[0], recall[0])
+    return box_metrics(at_thresholds(precision), at_thresholds(recall))
 
 
-def surest_box_iou(targets: Sequence[Target], outcome: Outcome) -> float:
-    """How well the surest box fits an object. Where there is none to find, silence is perfect."""
+def top_box_iou(targets: Sequence[Target], outcome: Outcome) -> float:
+    """The highest-scoring box's best IoU. With no object to find, giving no box scores 1."""
     boxes = [prediction for prediction in outcome.predictions if prediction.is_box]
     if not boxes or not targets:
         return float(not boxes and not targets and not outcome.error)
