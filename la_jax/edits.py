@@ -54,6 +54,10 @@ def patches() -> list[Any]:
     return found
 
 
+def unpatched(owner: ModuleType | type, name: str) -> Any:
+    return _watched[repr(owner)].values[name]
+
+
 def reloaded_modules() -> list[str]:
     return [
         owner.__name__

@@ -1,9 +1,10 @@
 """Where la_jax keeps files, and writing them so that a failure loses nothing."""
 
+import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -15,6 +16,29 @@ from la_jax.errors import OutputError
 def cache_folder() -> Path:
     """For what la_jax can make again."""
     return Path(os.environ.get("LA_JAX_CACHE") or platformdirs.user_cache_dir("la_jax"))
+
+
+def content_digest(files: Iterable[Path]) -> str:
+    """The same for the same contents, whatever the files' names and order."""
+    digests = []
+    for path in files:
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def source_digest() -> str:
+    """Of la_jax's own code for answering. An edit changes it, but so does an upgrade."""
+    package = Path(__file__).parent
+    patterns = (
+        "model/*.py",
+        "ops/*.py",
+        "decoding/*.py",
+        "processing/*.py",
+        "modes.py",
+        "prompts.py",
+    )
+    return content_digest(path for pattern in patterns for path in package.glob(pattern))
 
 
 def check_writable(path: Path) -> None:

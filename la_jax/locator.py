@@ -1,7 +1,6 @@
 """The object that users hold: a loaded model that answers questions about images."""
 
 import copy
-import inspect
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -22,6 +21,7 @@ from la_jax.result import Result, merge_results
 from la_jax.runtime.answering import answer_all, batch_size_for
 from la_jax.runtime.definition import Definition, Interceptor, refuse_outer_interceptors
 from la_jax.runtime.engine import Engine
+from la_jax.runtime.identity import model_digest
 from la_jax.runtime.requests import Item
 from la_jax.runtime.scene import Scene
 from la_jax.runtime.settings import keep_compiled_programs
@@ -49,11 +49,6 @@ class Locator:
         device: str | jax.Device | None = None,  # by default, where the parameters are
         model_class: type[LocateAnything] = LocateAnything,
     ) -> None:
-        if inspect.unwrap(model_class.__call__) is not inspect.unwrap(LocateAnything.__call__):
-            raise EditError(
-                f"A Locator never calls {model_class.__name__}.__call__: "
-                "override setup, encode_image, embed or prefill."
-            )
         home = getattr(jax.tree.leaves(params)[0], "device", None)
         devices = find_devices(device or (home if isinstance(home, jax.Device) else "auto"))
         self._build(Definition.of(model_class(config)), params, tokenizer, devices)
@@ -208,6 +203,10 @@ class Locator:
         refuse_outer_interceptors()
         self._engine = engine = self._engine.up_to_date(self._params)
         return engine
+
+    def _digest(self, options: Options) -> str:
+        """What stored answers know this model by."""
+        return model_digest(self._current_engine(), self.files, options)
 
     def _build(
         self, definition: Definition, params: Params, tokenizer: Tokenizer, devices: Devices

@@ -99,11 +99,6 @@ class Entry(NamedTuple):
     file_shape: Shape  # differs only where the files hold a convolution's kernel
     names: dict[str, str]  # by layout
 
-    @property
-    def huggingface(self) -> str:
-        """The name in the official checkpoint."""
-        return self.names["huggingface"]
-
 
 def tensor_table(config: Config) -> list[Entry]:
     return [*_vision(config), *_projector(config), *_language(config)]

@@ -71,12 +71,13 @@ class RunFolder:
             raise OutputError(f"{self.path} holds {kind}: choose another --output.")
         check_same_run(self.path, before, identity)
 
-    def begin(self, identity: Identity, dataset: Dataset, source: str) -> None:
+    def begin(self, identity: Identity, dataset: Dataset, source: str, code: str = "") -> None:
         record = {
             "version": VERSION,
             "source": source,
             "annotations": str(dataset.path and dataset.path.resolve()),
             "identity": identity,
+            "code": code,
         }
         write_text(self.record_file, json.dumps(record, indent=1) + "\n")
 

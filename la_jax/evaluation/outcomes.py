@@ -11,6 +11,7 @@ from la_jax.errors import DatasetError
 
 VERSION = 1  # of every file in a run's folder
 
+_SCORE_NOISE = 0.02
 _SAME_PLACE_TWICE = re.compile(r"(<box>(?:<\d+>){2,4}</box>)\1")
 
 
@@ -43,6 +44,13 @@ class Outcome:
     picture_bytes: int = 0  # to notice an image being swapped between two starts of a run
     notes: tuple[str, ...] = ()
     error: str = ""  # why the sample could not be answered
+
+    def agrees_with(self, other: "Outcome") -> bool:
+        """The same answers, with scores that differ by no more than another CPU's rounding."""
+        return self.answers == other.answers and all(
+            abs(ours.confidence - theirs.confidence) < _SCORE_NOISE
+            for ours, theirs in zip(self.predictions, other.predictions, strict=False)
+        )
 
     def to_line(self, sample: Sample, run: str) -> str:
         predictions = [

@@ -1,14 +1,11 @@
 """Evaluating a model, in a way that can be resumed and shared; and scoring what others made."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from la_jax import demo
 from la_jax.config import check_count
@@ -24,11 +21,14 @@ from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.predictions import read_predictions
 from la_jax.evaluation.processes import Processes
 from la_jax.evaluation.questions import Settings
+from la_jax.files import source_digest
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
 
 log = logging.getLogger("la_jax.evaluation")
+
+_ASKED_AGAIN = 3  # samples, when the source code has changed
 
 Progress = Callable[..., Iterable[Any]]  # called as tqdm is: (iterable, total=, unit=)
 
@@ -164,12 +164,11 @@ class Run:
     def _resume(self, folder: RunFolder, locator: "Locator") -> None:
         vision, language = locator.config.vision, locator.config.language
         self._identity |= {
-            "model": _digest(locator),
+            "model": locator._digest(self._settings.options),
             "arithmetic": f"{language.backend} with {vision.backend} vision",
             "max_patches": vision.max_patches,
         }
         folder.check(self._identity)
-        folder.begin(self._identity, self._whole, self._source)
         self._outcomes = folder.outcomes(self._whole, self._identity)
         changed = {
             name: None
@@ -182,6 +181,30 @@ class Run:
                 f"{folder.path} holds answers about other images ({listed(list(changed))}): "
                 "give the same --images, or choose another --output."
             )
+        code = source_digest()
+        if self._outcomes and folder.record().get("code", code) != code:
+            self._check_same_answers(folder, locator)
+        folder.begin(self._identity, self._whole, self._source, code)
+
+    def _check_same_answers(self, folder: RunFolder, locator: "Locator") -> None:
+        """Only the answers tell an edit of la_jax's source from an upgrade, which must resume."""
+        stored = self._outcomes
+        usable = (p for p in stored if self._whole.samples[p].file_name in self._files)
+        chosen = sorted(usable, key=lambda p: -len(stored[p].predictions))[:_ASKED_AGAIN]
+        for position, outcome in ask_samples(
+            locator, self._whole, chosen, self._files, self._settings
+        ):
+            if stored[position].answers and not outcome.agrees_with(stored[position]):
+                raise OutputError(
+                    f"{folder.path} holds answers from other code, and sample "
+                    f"{self._whole.samples[position].id} now gets another: choose another --output."
+                )
+        log.warning(
+            "The model's source code has changed since %s was begun. Its answers are kept, because "
+            "%d came out the same again; to redo them all, choose another --output.",
+            folder.path,
+            len(chosen),
+        )
 
 
 def _protect(folder: RunFolder, *inputs: Path | None) -> None:
@@ -198,27 +221,3 @@ def _name(locator: "Locator") -> str:
     if first.parent == demo.MODEL:
         return demo.NAME
     return str(first if first.suffix == ".gguf" else first.parent)
-
-
-def _digest(locator: "Locator") -> str:
-    """A digest of the files' content, so that a checkpoint may be moved but not changed."""
-    if not locator.files:
-        return _digest_in_memory(locator)
-    digests = []
-    for path in locator.files:
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
-
-
-def _digest_in_memory(locator: "Locator") -> str:
-    import jax
-
-    from la_jax.ops.weights import Packed
-
-    digest = hashlib.sha256(repr(locator.config).encode())
-    for leaf in jax.tree.leaves(locator.params, is_leaf=lambda leaf: isinstance(leaf, Packed)):
-        # What lies before a packed matrix depends on where it was put in memory.
-        array = np.asarray(leaf.data)[leaf.skip :] if isinstance(leaf, Packed) else np.asarray(leaf)
-        digest.update(array.ravel().view(np.uint8).data)
-    return digest.hexdigest()

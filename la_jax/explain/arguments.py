@@ -1,33 +1,10 @@
-"""Checking what users pass in, and that the optional packages are there."""
+"""Checking what users pass in."""
 
-from importlib import import_module
-from importlib.util import find_spec
 from numbers import Integral
-from types import ModuleType
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from la_jax.errors import LaJaxError, OptionError, install_extra
-
-if TYPE_CHECKING:
-    from la_jax.explain import figures as figures
-else:
-
-    class _Figures:
-        """Stands for the `figures` module, which imports matplotlib, until it is used."""
-
-        def __getattr__(self, name: str) -> object:
-            return getattr(view("figures", "matplotlib"), name)
-
-    figures = _Figures()
-
-
-def view(module: str, *packages: str) -> ModuleType:
-    if missing := [package for package in packages if find_spec(package) is None]:
-        remedy = install_extra("notebooks")
-        raise LaJaxError(f"This view needs {' and '.join(missing)}: {remedy}.")
-    return import_module(f"la_jax.explain.{module}")
+from la_jax.errors import OptionError
 
 
 def checked_index(name: str, index: object, count: int) -> int:

@@ -1,15 +1,11 @@
 """Two models' activations, layer by layer: where does a port begin to differ?"""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from la_jax.errors import OptionError
-from la_jax.explain.arguments import figures
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class LayerMatch(NamedTuple):
@@ -28,22 +24,20 @@ class LayerMatch(NamedTuple):
 def compare_layers(reference: Mapping[str, Any], other: Mapping[str, Any]) -> list[LayerMatch]:
     """Compare the arrays that have the same name in both, in the order of `reference`.
 
-    Each side is `Explanation.activations()`, an open .npz file, or any mapping to arrays with a
-    row for each patch or token. A leading batch axis of 1 is ignored.
+    Each side is `Explanation.activations()`, an open .npz file, or any mapping to arrays whose
+    first axis is the patches or tokens. A leading batch axis of 1 is ignored.
     """
     names = [name for name in reference if name in other]
     if not names:
         examples = " and ".join(repr(next(iter(side), "nothing")) for side in (reference, other))
         raise OptionError(f"The two share no name (they begin with {examples}): rename one side.")
-    return [_match(name, _rows(name, reference[name]), _rows(name, other[name])) for name in names]
+    return [
+        _match(name, _flattened(name, reference[name]), _flattened(name, other[name]))
+        for name in names
+    ]
 
 
-def plot_comparison(comparisons: Mapping[str, Sequence[LayerMatch]]) -> "Figure":
-    """Cosine and error along the model: a line for each named result of `compare_layers`."""
-    return figures.comparisons(comparisons)
-
-
-def _rows(name: str, values: Any) -> np.ndarray:
+def _flattened(name: str, values: Any) -> np.ndarray:
     try:
         array = np.atleast_2d(np.asarray(values, np.float64))
     except (TypeError, ValueError) as error:
@@ -56,9 +50,9 @@ def _match(name: str, reference: np.ndarray, other: np.ndarray) -> LayerMatch:
     if reference.shape != other.shape:
         raise OptionError(
             f"{name} has the shapes {reference.shape} and {other.shape}: "
-            "give both the same picture and prompt, and cut off any padding."
+            "give both the same image and prompt, and cut off any padding."
         )
-    with np.errstate(all="ignore"):  # a NaN or an infinity in a dump shows in its figures
+    with np.errstate(all="ignore"):  # a NaN or an infinity in a dump shows in the result
         distance = np.linalg.norm(other - reference)
         error = distance / np.linalg.norm(reference) if distance else 0
         whole = _cosines(reference.reshape(1, -1), other.reshape(1, -1))[0]

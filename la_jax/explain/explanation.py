@@ -12,10 +12,11 @@ from jaxtyping import Float
 from la_jax.config import Options
 from la_jax.errors import LaJaxError, OptionError
 from la_jax.explain import activations
-from la_jax.explain.arguments import checked_index, figures, view
+from la_jax.explain.arguments import checked_index
 from la_jax.explain.gaze import Gaze, Pooling
 from la_jax.explain.replay import Replay, Source
 from la_jax.explain.steps import BOX_NAMES, Step, read_steps
+from la_jax.explain.views import figures, view
 from la_jax.explain.vision import VisionAttention
 from la_jax.prompts import Prompt
 from la_jax.runtime.engine import Engine

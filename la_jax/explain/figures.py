@@ -1,9 +1,9 @@
-"""The matplotlib figures. Maps are drawn in the original picture's pixels."""
+"""The matplotlib figures. Maps are drawn in the original image's pixels."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,6 +15,8 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from la_jax.errors import OptionError
+from la_jax.explain.comparison import LayerMatch
+from la_jax.explain.steps import Step
 from la_jax.explain.style import (
     FAINT,
     INK,
@@ -30,10 +32,6 @@ from la_jax.explain.style import (
     tidy,
 )
 from la_jax.files import atomic
-
-if TYPE_CHECKING:
-    from la_jax.explain.comparison import LayerMatch
-    from la_jax.explain.steps import Step
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 _MOST_STEPS = 40
@@ -55,12 +53,12 @@ def overlays(
     has_shares = panels[0].shares is not None
     size = across * (max(width, 1.9) + 0.1), down * (height + 0.35 + 0.2 * has_shares)
     figure = Sheet(max(size[0], 4.6), size[1] + 0.3 * has_shares + 0.3 * bool(note))
-    picture = backdrop(image, round(200 * max(width, height)))
+    dimmed = backdrop(image, round(200 * max(width, height)))
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(down, across, number)
         extent = (0, image.width, image.height, 0)
-        axes.imshow(picture, extent=extent)
-        axes.imshow(glow(panel.heat, picture.size), extent=extent)
+        axes.imshow(dimmed, extent=extent)
+        axes.imshow(glow(panel.heat, dimmed.size), extent=extent)
         _mark(axes, [panel.place], 1.6)
         axes.set_title("", fontsize=10, color=INK).set(
             **plain(panel.title, int(11 * max(width, 1.9)))
@@ -69,7 +67,10 @@ def overlays(
         if panel.shares is not None:
             _share_bar(axes.inset_axes((0, -0.15 / height, 1, 0.1 / height)), panel.shares)
     if has_shares:
-        keys = [Patch(color=colour, label=part) for part, colour in PART_COLOURS.items()]
+        keys = [
+            Patch(color=colour, label=part.replace("picture", "image"))
+            for part, colour in PART_COLOURS.items()
+        ]
         style = {"handlelength": 0.9, "handletextpad": 0.4, "columnspacing": 1, "frameon": False}
         keys.insert(0, Patch(color="none", label="attention to:"))
         figure.legend(handles=keys, loc="outside lower center", ncols=6, fontsize=8, **style)
@@ -80,27 +81,27 @@ def overlays(
 
 def head_grid(image: Image.Image, maps: np.ndarray, place: np.ndarray | None, title: str) -> Figure:
     """One mosaic, since the real model's 576 axes would take a minute to draw."""
-    layers, heads, rows, columns = maps.shape
+    layers, heads, down, across = maps.shape
     inches = _fitted(image, min(9.6 / heads, 1.4))
     width, height = (
-        max(round(100 * side), cells) for side, cells in zip(inches, (columns, rows), strict=True)
+        max(round(100 * side), cells) for side, cells in zip(inches, (across, down), strict=True)
     )
-    picture = backdrop(image, 400).resize((width, height)).convert("RGBA")
+    dimmed = backdrop(image, 400).resize((width, height)).convert("RGBA")
     shares = maps.sum(axis=(2, 3))
-    bar = 0 if np.allclose(shares, 1, atol=1e-3) else 4  # the tower sees nothing but the picture
+    bar = 0 if np.allclose(shares, 1, atol=1e-3) else 4  # the tower sees nothing but the image
     step = np.array([width + 4, height + bar + 6])
     mosaic = Image.new("RGBA", (heads * step[0], layers * step[1]), "white")
     places = []
     for layer, head in np.ndindex(layers, heads):
         x, y = corner = (step * (head, layer)).tolist()
-        heat = glow(maps[layer, head], picture.size, smooth=False)
-        mosaic.paste(Image.alpha_composite(picture, heat), (x, y))
+        heat = glow(maps[layer, head], dimmed.size, smooth=False)
+        mosaic.paste(Image.alpha_composite(dimmed, heat), (x, y))
         for colour, share in (RULE, 1), (PART_COLOURS["picture"], shares[layer, head]):
             mosaic.paste(
                 colour, (x, y + height + 1, x + round(width * float(share)), y + height + 1 + bar)
             )
         if place is not None:
-            places.append(place.reshape(-1, 2) / image.size * picture.size + corner)
+            places.append(place.reshape(-1, 2) / image.size * dimmed.size + corner)
 
     figure = Sheet(max(mosaic.width / 100, 4) + 0.7, mosaic.height / 100 + 1)
     axes = figure.add_subplot()
@@ -111,7 +112,7 @@ def head_grid(image: Image.Image, maps: np.ndarray, place: np.ndarray | None, ti
     axes.tick_params(length=0)
     axes.set_xticks(np.arange(heads) * step[0] + width / 2, map(str, range(heads)))
     axes.set_yticks(np.arange(layers) * step[1] + height / 2, map(str, range(layers)))
-    axes.set(xlabel="head" + " (the bar is the picture's share of its attention)" * bool(bar))
+    axes.set(xlabel="head" + " (the bar is the image's share of its attention)" * bool(bar))
     axes.set(ylabel="layer")
     axes.set_title("", fontsize=10, color=INK).set(**plain(title))
     return figure
@@ -131,11 +132,11 @@ def distributions(names: Sequence[str], chances: np.ndarray, title: str) -> Figu
         axes.yaxis.label.set(**plain(name, 16))
         said = f"<{best}> {p[best]:.0%}" if p.sum() >= 0.01 else "no coordinate"
         axes.text(1.01, 0.5, said, transform=axes.transAxes, va="center", fontsize=9, color=INK)
-    axes.set_xlabel("thousandths of the picture's side", fontsize=9, color=FAINT)
+    axes.set_xlabel("thousandths of the image's side", fontsize=9, color=FAINT)
     return figure
 
 
-def steps(taken: Sequence["Step"], tokens: Sequence[str], chances: np.ndarray) -> Figure:
+def steps(taken: Sequence[Step], tokens: Sequence[str], chances: np.ndarray) -> Figure:
     shown = taken[:_MOST_STEPS]
     lines = len(shown) + sum(bool(step.fallback) for step in shown) + (len(shown) < len(taken))
     figure = Sheet(7.5, 0.27 * lines + 0.45)
@@ -175,7 +176,7 @@ def distances(mean_distance: np.ndarray) -> Figure:
     return figure
 
 
-def comparisons(named: Mapping[str, Sequence["LayerMatch"]]) -> Figure:
+def comparisons(named: Mapping[str, Sequence[LayerMatch]]) -> Figure:
     stages = list(dict.fromkeys(match.name for matches in named.values() for match in matches))
     if not stages:
         raise OptionError("There is nothing to plot: give {name: compare_layers(...)}.")
@@ -212,7 +213,7 @@ def save(draw: Callable[[], Figure], path: Path) -> None:
 
 
 def _fitted(image: Image.Image, side: float) -> tuple[float, float]:
-    """Inches for a picture that is `side` wide, unless that makes it much taller."""
+    """Inches for an image that is `side` wide, unless that makes it much taller."""
     scale = min(side / image.width, 1.2 * side / image.height)
     return image.width * scale, max(image.height * scale, 0.05)
 

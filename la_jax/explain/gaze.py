@@ -9,9 +9,10 @@ from PIL import Image
 
 from la_jax.config import check_choice
 from la_jax.errors import OptionError
-from la_jax.explain.arguments import figures, of_heads
+from la_jax.explain.arguments import of_heads
 from la_jax.explain.pooling import consensus, coverage, normalised
 from la_jax.explain.replay import Replay, Source
+from la_jax.explain.views import figures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -77,8 +78,8 @@ class Gaze:
     def shares(self, layer: int | None = None, head: int | None = None) -> dict[str, float]:
         """How the attention divides, as a plain mean over the heads chosen.
 
-        `answer` is the answer so far, `own` the position itself or its block, `sink` the first token,
-        and `prompt` the rest of the text.
+        `picture` is the image, `answer` the answer so far, `own` the position itself or its block,
+        `sink` the first token, and `prompt` the rest of the text.
         """
         shares = of_heads(self._summary[1], layer, head).mean(axis=0)
         return dict(zip(PARTS, shares.tolist(), strict=True))

@@ -1,16 +1,16 @@
 """From the maps of hundreds of heads to one, without naming a head or knowing the box.
 
-Most heads of a large model say nothing about place. Some park their attention outside the picture,
-some on the same picture tokens whatever is asked, and some scatter it. The first kind weighs little
+Most heads of a large model say nothing about place. Some park their attention outside the image,
+some on the same image tokens whatever is asked, and some scatter it. The first kind weighs little
 as it is, the second is subtracted, and the third agrees with nobody.
 """
 
 import numpy as np
 from jaxtyping import Float
 
-Maps = Float[np.ndarray, "heads tokens"]  # attention to the picture, each summing to 1 at most
+Maps = Float[np.ndarray, "heads tokens"]  # attention to the image, each summing to 1 at most
 
-_IDLE_MARGIN = 2  # a sink's pull varies from row to row, so subtracting it once leaves some
+_IDLE_MARGIN = 2  # a sink's pull varies from token to token, so subtracting it once leaves some
 _SHARPNESS = 6
 _ROUNDS = 3
 _TINY = 1e-12
@@ -32,13 +32,13 @@ def consensus(maps: Maps, idle: Maps) -> Float[np.ndarray, " tokens"]:
 
 
 def normalised(heat: np.ndarray) -> np.ndarray:
-    """Summing to 1, or all 0 for a head that gives the picture nothing."""
+    """Summing to 1, or all 0 for a head that gives the image nothing."""
     total = heat.sum(dtype=np.float64)
     return (heat / total if total else heat).astype(np.float32)
 
 
-def coverage(corners: np.ndarray, grid: tuple[int, int]) -> Float[np.ndarray, "rows columns"]:
-    """How much of each cell a box covers, given in fractions of the picture's sides.
+def coverage(corners: np.ndarray, grid: tuple[int, int]) -> Float[np.ndarray, "y x"]:
+    """How much of each cell a box covers, given in fractions of the image's sides.
 
     A point counts as a box of one cell's size around it.
     """

@@ -38,7 +38,7 @@ class Sheet(Figure):
 
 
 def backdrop(image: Image.Image, side: int) -> Image.Image:
-    """The picture, `side` pixels long, and dimmed so that heat stands out on it."""
+    """The image, `side` pixels long, and dimmed so that heat stands out on it."""
     scale = side / max(image.size)
     size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
     faded = ImageEnhance.Color(image.resize(size, reducing_gap=2)).enhance(0.8)

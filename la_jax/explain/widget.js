@@ -107,7 +107,7 @@ function render({ model, el }) {
     root.dataset.kind = kind;
     hint.textContent = kind === "patch"
       ? "Click another patch, or a token to go back to the answer."
-      : "Click a box or a token. Click elsewhere in the picture for the vision tower's view.";
+      : "Click a box or a token. Click elsewhere in the image for the vision tower's view.";
     root.ariaBusy = !same(wanted, model.get("view").choice);
     chips.forEach((chip, at) => (chip.ariaPressed = lit.includes(at)));
     marks.forEach((mark, at) => (mark.ariaPressed = items[at].tokens.includes(lit[0])));
@@ -128,7 +128,7 @@ function render({ model, el }) {
     title.textContent = view.title;
     [...heads.children].slice(1).forEach((child, head) => {
       child.style.setProperty("--share", percent(view.heads[head] ?? 0));
-      child.title = head in view.heads ? `${rounded(view.heads[head])} to the picture` : "";
+      child.title = head in view.heads ? `${rounded(view.heads[head])} to the image` : "";
     });
     const parts = Object.entries(view.shares);
     shares.replaceChildren(

@@ -18,7 +18,7 @@ from la_jax.explain.gaze import Gaze
 if TYPE_CHECKING:
     from la_jax.explain.explanation import Explanation
 
-_PICTURE_SIDE = 900
+_IMAGE_SIDE = 900
 _HEAT_SIDE = 256
 
 
@@ -71,7 +71,7 @@ class Explorer(anywidget.AnyWidget):
 
 
 def _gaze_view(gaze: Gaze, layer: int | None, head: int | None) -> dict[str, Any]:
-    on_picture = gaze.maps().sum(axis=(2, 3))
+    on_image = gaze.maps().sum(axis=(2, 3))
     rows = [
         {
             "name": name,
@@ -84,7 +84,7 @@ def _gaze_view(gaze: Gaze, layer: int | None, head: int | None) -> dict[str, Any
         "title": gaze.label,
         "heat": _heat_url(gaze.heatmap(layer, head)),
         "shares": gaze.shares(layer, head),
-        "heads": (on_picture.mean(axis=0) if layer is None else on_picture[layer]).tolist(),
+        "heads": (on_image.mean(axis=0) if layer is None else on_image[layer]).tolist(),
         "rows": rows,
     }
 
@@ -92,7 +92,7 @@ def _gaze_view(gaze: Gaze, layer: int | None, head: int | None) -> dict[str, Any
 def _content(explanation: "Explanation") -> dict[str, Any]:
     image, config = explanation.result.image, explanation._replay.config
     return {
-        "picture": _data_url(style.backdrop(image, _PICTURE_SIDE), "jpeg"),
+        "picture": _data_url(style.backdrop(image, _IMAGE_SIDE), "jpeg"),
         "size": image.size,
         "patches": explanation.vision.grid,
         "language": {"layers": config.language.layers, "heads": config.language.heads},
@@ -113,9 +113,9 @@ def _content(explanation: "Explanation") -> dict[str, Any]:
 
 
 def _heat_url(heat: np.ndarray) -> str:
-    rows, columns = heat.shape
-    scale = max(_HEAT_SIDE // max(rows, columns), 1)  # the browser stretches it the rest of the way
-    return _data_url(style.glow(heat, (scale * columns, scale * rows)), "png")
+    down, across = heat.shape
+    scale = max(_HEAT_SIDE // max(down, across), 1)  # the browser stretches it the rest of the way
+    return _data_url(style.glow(heat, (scale * across, scale * down)), "png")
 
 
 def _data_url(image: Image.Image, kind: str) -> str:

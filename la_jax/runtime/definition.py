@@ -40,6 +40,11 @@ class Definition:
                 f"{reloaded[0]} was reloaded, which leaves parts of the old code in use: "
                 "restart Python."
             )
+        if type(model).__call__ is not edits.unpatched(LocateAnything, "__call__"):
+            raise EditError(
+                f"A Locator never calls {type(model).__name__}.__call__: "
+                "change setup, encode_image, embed or prefill instead."
+            )
         definition = Definition(model, interceptors)
         return definition if definition.is_edited else _unedited(model)
 

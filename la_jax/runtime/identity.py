@@ -9,12 +9,11 @@ import numpy as np
 
 from la_jax.config import Options
 from la_jax.decoding.generate import generate_with
+from la_jax.files import content_digest
 from la_jax.modes import MODES, SHIPPED_MODES
 from la_jax.ops.weights import Packed
 from la_jax.runtime.definition import program
 from la_jax.runtime.engine import Engine
-
-_DECIDE_ANSWERS = ("model/*.py", "ops/*.py", "decoding/*.py", "processing/*.py", "modes.py")
 
 _generate = program(static=["options"])(generate_with)
 
@@ -24,24 +23,10 @@ def model_digest(engine: Engine, files: Sequence[Path], options: Options) -> str
 
     `files` must hold the engine's parameters. They count by content, so they may be moved.
     """
-    weights = _files_digest(files) if files else _params_digest(engine)
+    weights = content_digest(files) if files else _params_digest(engine)
     if engine.definition.is_edited or MODES[options.mode] not in SHIPPED_MODES:
         return hashlib.sha256((weights + _program_text(engine, options)).encode()).hexdigest()
     return weights
-
-
-def source_digest() -> str:
-    """Of la_jax's own code for answering. An edit changes it, but so does an upgrade."""
-    package = Path(__file__).parent.parent
-    return _files_digest([path for pattern in _DECIDE_ANSWERS for path in package.glob(pattern)])
-
-
-def _files_digest(files: Sequence[Path]) -> str:
-    digests = []
-    for path in files:
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def _params_digest(engine: Engine) -> str:

@@ -47,7 +47,7 @@ def test_tensors_equal_those_of_the_safetensors_package(demo):
     stored = {k: v for shard in MODEL.glob("*.safetensors") for k, v in load_file(shard).items()}
     for entry in tensor_table(demo.config):
         tensor = demo.tensors[entry.path]
-        assert tensor.data.tobytes() == stored.pop(entry.huggingface).tobytes()
+        assert tensor.data.tobytes() == stored.pop(entry.names["huggingface"]).tobytes()
         assert not tensor.data.flags.writeable
     assert not stored
     assert demo.tensors["vision/patch_embed/weight"].shape == (96, 3 * 14 * 14)
@@ -81,7 +81,7 @@ def test_the_table_names_all_of_the_published_model():
     folder = reference("published")
     config, _ = huggingface.read_description(folder)
     index, table = json.loads((folder / huggingface.INDEX).read_text()), tensor_table(config)
-    assert {entry.huggingface for entry in table} == index["weight_map"].keys()
+    assert {entry.names["huggingface"] for entry in table} == index["weight_map"].keys()
     assert 2 * sum(math.prod(entry.shape) for entry in table) == index["metadata"]["total_size"]
     assert (config.tokens.none, config.tokens.end) == (4064, 151645)
 

@@ -123,7 +123,7 @@ def test_all_problems_come_together_with_their_ids(tmp_path):
         (b"[" * 100_000, "too deep"),
         (b"9" * 100_000, "too long a number"),
         (b"PK\x03\x04", "compressed"),
-        ('["é'.encode() + b'\xe9"]', "save it as UTF-8"),
+        ('["é'.encode() + b'\x81\x81"]', "save it as UTF-8"),
         (b'{"a": 1}', "no known layout"),
         (b'[{"image_id": 1}]', "give it with --predictions"),
         (b'{"images": [], "annotations": [], "categories": []}', "lists no images"),

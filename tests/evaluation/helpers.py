@@ -8,6 +8,7 @@ import numpy as np
 from la_jax import demo
 from la_jax.checkpoints import open_checkpoint
 from la_jax.evaluate import main
+from la_jax.files import content_digest
 from la_jax.processing.chat import answer_ids
 from la_jax.processing.parser import parse_answer
 from tests.support import DATA
@@ -77,6 +78,9 @@ class Scripted:
             self.asked += batch
             for image, prompt, _ in batch:
                 yield self._answer(image, prompt)
+
+    def _digest(self, options):
+        return content_digest(self.files)
 
     def _answer(self, image, prompt):
         answer = self.script(str(prompt))

@@ -48,27 +48,32 @@ def mean_lift(scenes, **options):
 
 
 def spoiled(explanation, random):
-    """The same explanation, with three heads in four replaced in every row that it replays."""
+    """The same explanation, with three heads in four replaced at every position that it replays."""
     real, replay = explanation._replay, copy(explanation._replay)
     vars(replay).pop("idle_attention", None)
     heads, tokens = random.permutation(list(np.ndindex(3, 8)))[:18], np.prod(real.grid)
     own_tokens = random.integers(tokens, size=len(heads))
 
-    def weights(segment):
-        weights = real.weights(segment)
+    def spoil(weights):
         for number, (layer, head) in enumerate(heads):
-            kind, rows = SPOILERS[number % len(SPOILERS)], weights[layer, head]
-            rows[:] = 0
+            kind, own = SPOILERS[number % len(SPOILERS)], weights[layer, head]
+            own[:] = 0
             evenness = 0.1 if kind == "spiky noise" else 1
-            rows[:, real.picture] = random.dirichlet(np.full(tokens, evenness), len(rows))
+            own[real.image_slots] = random.dirichlet(np.full(tokens, evenness))
             if not kind.endswith("noise"):
-                pull = random.uniform(0.7, 0.98, len(rows))
-                token = real.picture.start + (own_tokens[number] if kind == "own token" else 0)
-                rows *= 1 - pull[:, None]
-                rows[:, 0 if kind == "first token" else token] += pull
+                pull = random.uniform(0.7, 0.98)
+                token = real.image_slots.start + (own_tokens[number] if kind == "own token" else 0)
+                own *= 1 - pull
+                own[0 if kind == "first token" else token] += pull
         return weights
 
-    replay.weights = weights
+    def attention(*arguments):
+        trace = real._attention(*arguments)
+        for token in range(trace.weights.shape[2]):
+            spoil(trace.weights[:, :, token])
+        return trace
+
+    replay._attention, replay._traces = attention, {}
     explanation = copy(explanation)
     explanation._replay = replay
     return explanation

@@ -33,7 +33,11 @@ def loss_and_norms(exact_locator, quick_compiling):
     """Of a batch's summed loss, with the norms under the official tensor names."""
     config, params = exact_locator.config, exact_locator.params
     names = GOLDEN[0]["gradient_norms"]
-    paths = {e.path: e.huggingface for e in tensor_table(config) if e.huggingface in names}
+    paths = {
+        e.path: e.names["huggingface"]
+        for e in tensor_table(config)
+        if e.names["huggingface"] in names
+    }
     weights = unpack({path: flatten_dict(params, sep="/")[path] for path in paths})
     frozen = frozen_part(params, paths)
     differentiate = jax.jit(

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -58,15 +59,15 @@ def _read_text(path: Path) -> str:
         raise DatasetError(f"Cannot read {path} ({cause}): give a JSON or JSONL file.") from error
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         raise DatasetError(f"{path} is compressed: unpack it, and give the JSON file inside.")
-    # Not charset_normalizer: it garbles UTF-8 with a stray byte, and refuses bytes such as 0x81.
-    encoding = json.detect_encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # Were any UTF-8 letter in the file, reading it all as Windows-1252 would garble that one.
-        if encoding == "utf-8" and data.decode(errors="ignore").isascii():
-            log.warning("%s is not UTF-8, so it was read as Windows-1252.", path)
-            return data.decode("cp1252", errors="replace")
-        raise DatasetError(
-            f"{path} is not {encoding.upper()} at byte {error.start}: save it as UTF-8."
-        ) from error
+    from charset_normalizer import from_bytes  # slow to import, so only here
+
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
+    readings = from_bytes(
+        data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
+    )
+    # Odd names can make Windows-1252 look the likelier, but valid Unicode is no accident.
+    if (text := min(readings, key=lambda each: each.encoding == "cp1252", default=None)) is None:
+        raise DatasetError(f"{path} is neither Unicode nor Windows-1252: save it as UTF-8.")
+    if text.encoding == "cp1252":
+        log.warning("%s is not UTF-8, so it was read as Windows-1252.", path)
+    return str(text)

@@ -1,0 +1,44 @@
+"""A mode is one entry in one table."""
+
+import pytest
+
+import la_jax
+from la_jax.__main__ import main
+from tests.edits.helpers import QUESTION
+
+
+def test_a_new_entry_is_a_mode_everywhere(tuned_locator, monkeypatch, capsys):
+    wary = la_jax.Mode(step="block_step", blocks=True, fallback=la_jax.Fallback(1.1, -1))
+    monkeypatch.setitem(la_jax.MODES, "wary", wary)
+    slow, hybrid = (tuned_locator.ask(*QUESTION, mode=mode) for mode in ("slow", "hybrid"))
+    explanation = tuned_locator.explain(*QUESTION, mode="wary")
+    assert explanation.result.token_ids == slow.token_ids
+    assert hybrid.steps < explanation.result.steps < slow.steps
+    assert sum(bool(step.fallback) for step in explanation.steps) == len(slow.xyxy) == 3
+    assert main(["detect", "--model", "demo", "--classes", "red square", "--mode", "wary"]) == 0
+
+
+def test_a_mode_may_bring_its_own_step(tuned_locator, monkeypatch):
+    from la_jax.decoding.steps import token_step
+
+    def one_step_only(model, method, sampling, state):
+        return token_step(model, method, sampling, state.updated(limit=state.length))
+
+    mode = la_jax.Mode(step=one_step_only, blocks=False, fallback=None)
+    monkeypatch.setitem(la_jax.MODES, "brief", mode)
+    explanation = tuned_locator.explain(*QUESTION, mode="brief")
+    assert [(step.kind, step.text) for step in explanation.steps] == [("token", "<ref>")]
+
+
+@pytest.mark.parametrize(
+    ("step", "blocks", "falls_back", "words"),
+    [
+        ("wide_step", True, False, "one of token_step"),
+        ("block_step", False, False, "blocks is False"),
+        ("verified_step", True, True, "never falls back"),
+        ("token_step", False, True, "never falls back"),
+    ],
+)
+def test_a_mode_that_could_not_do_what_it_says_is_refused(step, blocks, falls_back, words):
+    with pytest.raises(la_jax.LaJaxError, match=words):
+        la_jax.Mode(step=step, blocks=blocks, fallback=la_jax.Fallback() if falls_back else None)
