@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from einops import rearrange
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from la_jax.config import LanguageConfig
 from la_jax.model.layers import DotProductAttention, Linear, RMSNorm, RoPE, matrix
 from la_jax.ops import api as ops
-from la_jax.ops.masks import SpanMask, causal, zero_padding
+from la_jax.ops.masks import SpanMask, causal, is_padding
 from la_jax.ops.repeating import call_layer
 from la_jax.ops.weights import take_rows
 
@@ -33,6 +33,7 @@ class Placement(NamedTuple):
     rope: RoPE
     mask: SpanMask
     first_slot: Int[Array, ""]
+    is_padding: Bool[Array, " tokens"]
 
 
 def empty_cache(config: LanguageConfig, slots: int) -> KVCache:
@@ -76,8 +77,9 @@ class Qwen2(nn.Module):
         config, slots = self.config, jnp.arange(len(x)) + first_slot
         frequencies = config.rope_base ** -(jnp.arange(0, config.head_size, 2) / config.head_size)
         rope = RoPE.of(jnp.outer(slots if positions is None else positions, frequencies))
-        at = Placement(rope, causal(slots) if visible is None else visible, jnp.asarray(first_slot))
-        x = zero_padding(x, at.mask)
+        mask = causal(slots) if visible is None else visible
+        at = Placement(rope, mask, jnp.asarray(first_slot), is_padding(mask, len(x)))
+        x = jnp.where(at.is_padding[:, None], 0, x)
         self.sow("intermediates", "embedded", x)
 
         updated = []
@@ -114,15 +116,16 @@ class Attention(nn.Module):
             return rearrange(linear(x), "tokens (heads size) -> tokens heads size", heads=heads)
 
         def write(old: Array, new: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(old, new.astype(old.dtype), at.first_slot, 0)
+            # Padding sees no key. If its softmax gives NaN, the cache must not spread that.
+            new = jnp.where(at.is_padding[:, None, None], 0, new).astype(old.dtype)
+            return jax.lax.dynamic_update_slice_in_dim(old, new, at.first_slot, 0)
 
         q = rotate_halves(project("q", config.heads), at.rope)
         keys = write(past.keys, rotate_halves(project("k", config.kv_heads), at.rope))
         values = write(past.values, project("v", config.kv_heads))
         self.sow("intermediates", "queries", q)
         mixed = DotProductAttention(config.backend, name="heads")(q, keys, values, at.mask)
-        # A softmax over no keys may be NaN, which the cache would spread to the other tokens.
-        mixed = zero_padding(mixed.reshape(len(x), -1), at.mask)
+        mixed = rearrange(mixed, "tokens heads size -> tokens (heads size)")
         out = Linear(config.width, config.backend, use_bias=False, name="o")(mixed)
         return out, LayerCache(keys, values)
 

@@ -31,8 +31,8 @@ def per_token(mask: Mask, tokens: int) -> SpanMask:
 
 
 def is_padding(mask: Mask, tokens: int) -> Bool[Array, " tokens"]:
-    prefix, start, end = per_token(mask, tokens).T
-    return (prefix <= 0) & (end <= start)
+    mask = per_token(mask, tokens)
+    return (mask[:, 0] <= 0) & (mask[:, 2] <= mask[:, 1])
 
 
 def zero_padding(x: Float[Array, "tokens width"], mask: Mask) -> Float[Array, "tokens width"]:
