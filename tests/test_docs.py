@@ -2,10 +2,12 @@
 
 import re
 import shlex
+from functools import partial
 from importlib import import_module
 
 import pytest
 
+from la_jax import MODES
 from la_jax.__main__ import main
 from tests.support import ROOT
 
@@ -30,10 +32,16 @@ def run_command(line):
     pytest.fail(f"{line!r} is none of our commands: put <!-- not run --> before its block")
 
 
+def restore_modes(modes):
+    MODES.clear()
+    MODES.update(modes)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
+    request.addfinalizer(partial(restore_modes, dict(MODES)))
     for language, code in examples(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)

@@ -13,6 +13,7 @@ from benchmarks.errors import relative_error
 from la_jax.checkpoints import huggingface, open_checkpoint
 from la_jax.checkpoints.gguf_file import read_gguf
 from la_jax.checkpoints.names import EMBEDDING, HEAD, tensor_table
+from la_jax.config import Config
 from la_jax.formats import Format, Tensor
 from tests.checkpoints.helpers import (
     FUSED,
@@ -84,6 +85,7 @@ def test_the_table_names_all_of_the_published_model():
     assert {entry.names["huggingface"] for entry in table} == index["weight_map"].keys()
     assert 2 * sum(math.prod(entry.shape) for entry in table) == index["metadata"]["total_size"]
     assert (config.tokens.none, config.tokens.end) == (4064, 151645)
+    assert config == Config.locate_anything_3b()
 
 
 @pytest.mark.parametrize("as_pairs", [False, True])
