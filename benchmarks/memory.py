@@ -23,7 +23,7 @@ from la_jax import Locator, demo, prompts
 from la_jax.config import Backend
 from la_jax.formats import Format
 from la_jax.ops import native
-from la_jax.processing.images import find_images
+from la_jax.processing.folders import find_images
 from la_jax.runtime import buckets, programs
 
 STAGES = {

@@ -15,6 +15,8 @@ from .modes import MODES as MODES
 from .modes import Fallback as Fallback
 from .modes import Mode as Mode
 from .ops.weights import unpack as unpack
+from .processing.frames import read_frames as read_frames
+from .processing.images import Frame as Frame
 from .processing.inputs import Inputs as Inputs
 from .processing.inputs import prepare as prepare
 from .processing.patches import to_patches as to_patches

@@ -5,8 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from la_jax.cli.flags import new_parser
-from la_jax.cli.running import leave
+from la_jax.cli import signals
 
 COMMANDS = {
     "detect": "find things in images",
@@ -17,6 +16,8 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    from la_jax.cli.flags import new_parser
+
     words = list(sys.argv[1:] if argv is None else argv)
     listing = "\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
     parser = new_parser("", f"LocateAnything-3B in JAX.\n\ncommands:\n{listing}")
@@ -30,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def script() -> None:
+    signals.exit_when_interrupted()  # before the slow imports
+    from la_jax.cli.running import leave
+
     leave(main())
 
 

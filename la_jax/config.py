@@ -4,7 +4,7 @@ All are hashable, so they serve as static arguments of `jax.jit`.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import ClassVar, Literal, get_args
 
@@ -38,6 +38,8 @@ class VisionConfig:
     rope_base: float = 10_000.0
     norm_eps: float = 1e-5
     backend: Backend = "reference"
+    # In pixels. It is left out of the repr, by which stored runs know their model.
+    max_side: int | None = field(default=None, repr=False)
 
     @property
     def head_size(self) -> int:
@@ -167,7 +169,7 @@ class Options:
         if self.guard not in (True, False):
             raise OptionError(f"guard is {self.guard!r}: use True or False.")
         for name, holds, wanted in (
-            ("repetition_penalty", lambda x: 0 < x < math.inf, "above 0 (1 is off)"),
+            ("repetition_penalty", lambda x: 1e-35 <= x <= 1e38, "from 1e-35 to 1e38 (1 is off)"),
             ("temperature", lambda x: 0 <= x < math.inf, "of 0 or more (0 is greedy)"),
             ("top_p", lambda x: 0 < x <= 1, "above 0 and at most 1 (1 is off)"),
         ):

@@ -7,6 +7,11 @@ examples:
   la-jax convert nvidia/LocateAnything-3B model.orbax
 """
 
+from la_jax.cli import signals
+
+if __name__ == "__main__":
+    signals.exit_when_interrupted()  # before the slow imports
+
 import argparse
 from collections.abc import Sequence
 from pathlib import Path

@@ -4,34 +4,39 @@ examples:
   la-jax detect --model demo --classes "red square" "green circle" --annotated annotated.png
   la-jax detect --input photos/ --classes cat remote --coco labels.json
   la-jax detect --input screen.png --task gui --query "the search button"
+  la-jax detect --input clip.mp4 --every 10 --classes car --output cars.jsonl --annotated cars.mp4
+
+Repeat a command that writes --output, --coco or --yolo to resume it.
 """
+
+from la_jax.cli import signals
+
+if __name__ == "__main__":
+    signals.exit_when_interrupted()  # before the slow imports
 
 import argparse
 import importlib.util
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import signal
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from itertools import islice
-from typing import TYPE_CHECKING, Any
 
 from la_jax.cli import flags
-from la_jax.cli.places import Places, add_place_flags, read_places
-from la_jax.cli.questions import Questions, add_question_flags, read_questions
+from la_jax.cli.places import add_place_flags, check_distinct, read_places
+from la_jax.cli.questions import add_question_flags, read_questions
 from la_jax.cli.running import leave, progress, run
-from la_jax.cli.writers import JsonLines, save_image
-from la_jax.data.coco_writer import CocoExport
+from la_jax.detection.job import Job
+from la_jax.detection.plan import Plan
+from la_jax.detection.summary import summary
 from la_jax.errors import LaJaxError, OptionError, install_extra
-from la_jax.processing.images import ImageLike, read_image
-from la_jax.result import Result
-
-if TYPE_CHECKING:
-    from la_jax.locator import Locator
+from la_jax.files import locked
+from la_jax.filters import Filters
+from la_jax.processing.images import Frame
 
 log = logging.getLogger("la_jax")
 
 FIGURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
-
-Outcome = list[Result] | LaJaxError  # an image's answer to each prompt, or why it has none
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,90 +44,92 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.usage = "%(prog)s --input PATH... (--classes | --query | --prompt) TEXT... [flags]"
     add_question_flags(parser)
     add_place_flags(parser)
+    _add_filter_flags(parser)
+    flags.add_tile_flags(parser)
     flags.add_model_flags(parser)
     flags.add_decoding_flags(parser)
     args = parser.parse_args(argv)
-    return run(lambda: _detect(args))
+    return run(lambda: _detect(args), quiet=args.quiet, also_on=[signal.SIGTERM])
+
+
+def _add_filter_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("filters (changing them redoes no image)").add_argument
+    add("--min-score", type=float, default=0, metavar="S", help="drop what scores below S")
+    add("--nms", type=float, metavar="IOU", help="drop a box that overlaps a better one by more")
+    add("--class-agnostic", action="store_true", help="let --nms compare boxes of any labels")
+    add("--drop-unasked", action="store_true", help="drop labels that are none of the classes")
 
 
 def _detect(args: argparse.Namespace) -> int:
     # Loading may mean a download of gigabytes, so whatever can fail without it fails first.
+    began, plan = time.monotonic(), _read_plan(args)
+    with ExitStack() as stack:
+        for path in plan.resumable:
+            busy = f"Another command is writing {path}: wait for it, or choose other outputs."
+            stack.enter_context(locked(path, busy))
+        first_image = _first_image(plan)
+        locator = flags.load_locator(args)
+        written = [*plan.resumable, *plan.annotated[:1], *filter(None, [plan.attention])]
+        check_distinct(list(dict.fromkeys(written)), locator.files)
+        job = stack.enter_context(closing(Job(plan, locator, first_image)))
+        try:
+            job.run(progress)
+        finally:
+            with signals.saving():
+                job.save()
+        if plan.annotated and plan.is_one_image:
+            log.info("Wrote %s", plan.annotated[0])
+        log.info(
+            "%s", summary((record for _, record in job.outputs.records()), time.monotonic() - began)
+        )
+        return 1 if job.outputs.failures else 0
+
+
+def _read_plan(args: argparse.Namespace) -> Plan:
     questions = read_questions(args)
-    options = flags.decoding_options(args)
-    if args.coco and args.task == "point":
-        raise OptionError("COCO annotations hold boxes, not points: leave out --coco.")
-    places = read_places(args)
-    if places.attention:
-        _check_attention(places, questions)
-    if not places.lone and not any(path.exists() for path in places.images):
-        read_image(places.images[0])  # raises, with the reason
-    images: Sequence[ImageLike] = [read_image(places.images[0])] if places.lone else places.images
+    options = flags.decoding_options(args) | flags.tile_options(args)
+    filters = Filters(args.min_score, args.nms, args.class_agnostic, args.drop_unasked)
+    for flag in "coco", "yolo":
+        if getattr(args, flag) and args.task == "point":
+            raise OptionError(
+                f"{flag.upper()} annotations hold boxes, not points: leave out --{flag}."
+            )
+    plan = Plan(
+        questions=questions,
+        options=options,
+        batch_size=args.batch_size,
+        filters=filters,
+        model=args.model,
+        restart=args.restart,
+        **read_places(args),
+    )
+    if plan.attention:
+        _check_attention(plan)
+    return plan
 
-    locator = flags.load_locator(args)
-    if not places.attention:
-        outcomes = _ask(locator, images, questions, args.batch_size, options)
-        return _report(outcomes, questions, places, args.model)
-    explanation = locator.explain(images[0], questions.prompts[0], **options)
-    status = _report([[explanation.result]], questions, places, args.model)
-    explanation.save(places.attention)
-    log.info("Wrote %s", places.attention)
-    return status
 
-
-def _check_attention(places: Places, questions: Questions) -> None:
-    if len(places.images) > 1 or len(questions.prompts) > 1:
-        raise OptionError("--attention explains one answer: give one image and one query.")
-    if not str(places.attention).lower().endswith(FIGURE_SUFFIXES):
+def _check_attention(plan: Plan) -> None:
+    several = len(plan.sources) > 1 or plan.reading.has_frames(plan.sources[0])
+    if several or len(plan.questions.prompts) > 1 or "tile" in plan.options:
+        raise OptionError(
+            "--attention explains one answer: give one image, one query and no --tile."
+        )
+    if not str(plan.attention).lower().endswith(FIGURE_SUFFIXES):
         raise OptionError(f"--attention writes a figure: use {', '.join(FIGURE_SUFFIXES)}.")
     if importlib.util.find_spec("matplotlib") is None:
-        remedy = install_extra("notebooks")
-        raise LaJaxError(f"--attention needs matplotlib: {remedy}.")
+        raise LaJaxError(f"--attention needs matplotlib: {install_extra('notebooks')}.")
 
 
-def _ask(
-    locator: "Locator",
-    images: Sequence[ImageLike],
-    questions: Questions,
-    batch_size: int | None,
-    options: dict[str, Any],
-) -> Iterator[Outcome]:
-    # An image's prompts follow one another, so they share its encoding.
-    items = [(image, prompt) for image in images for prompt in questions.prompts]
-    answers = locator.ask_many(items, batch_size=batch_size, **options)
-    while group := list(islice(answers, len(questions.prompts))):
-        errors = [answer for answer in group if isinstance(answer, LaJaxError)]
-        yield errors[0] if errors else [answer for answer in group if isinstance(answer, Result)]
-
-
-def _report(outcomes: Iterable[Outcome], questions: Questions, places: Places, model: str) -> int:
-    """Write each image's results as they come. The status is 1 if any image failed."""
-    total, failures = len(places.images), 0
-    with ExitStack() as stack:
-        lines = stack.enter_context(closing(JsonLines(places.output)))
-        coco = places.coco and CocoExport(places.coco, questions.classes, total, model)
-        if coco:
-            stack.callback(coco.close)
-        for index, outcome in enumerate(progress(outcomes, total, "image")):
-            path = str(places.images[index])
-            if isinstance(outcome, LaJaxError):
-                if places.lone:
-                    raise outcome
-                failures += 1
-                log.error("%s", outcome if path in str(outcome) else f"{path}: {outcome}")
-                lines.write({"image": {"path": path}, "error": str(outcome)})
-                continue
-            result, record = questions.combine(outcome)
-            record["image"]["path"] = path
-            if coco:
-                coco.add(places.names[index], record)
-            lines.write(record)
-            if places.annotated:
-                save_image(result.draw(), places.annotated[index])
-    if places.annotated and places.lone:
-        log.info("Wrote %s", places.annotated[0])
-    if failures:
-        log.error("%d of %d images failed, for the reasons above.", failures, total)
-    return 1 if failures else 0
+def _first_image(plan: Plan) -> Frame | None:
+    """A lone input is tried at once, and so is the first if none exists. Only an image is kept."""
+    first, is_alone = plan.sources[0], len(plan.sources) == 1
+    if is_alone and (plan.is_one_image or plan.attention):
+        return next(plan.reading.frames(first))
+    if (is_alone and first.is_named and first.path.is_file()) or not any(
+        s.path.exists() for s in plan.sources
+    ):
+        next(plan.reading.frames(first))
+    return None
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ A traced program keeps the code that it was traced from. So whatever keeps a tra
 using it, whether that code has been patched or is being intercepted.
 """
 
+import argparse
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from flax.linen import module as linen
+
+from la_jax import shipped
 
 _CONTAINERS = (dict, list, set)
 
@@ -35,8 +38,7 @@ def watch(*modules: ModuleType) -> None:
         classes = [c for c in members if isinstance(c, type) and c.__module__ == module.__name__]
         owners: list[ModuleType | type] = [module, *classes]
         for owner in owners:
-            values = {name: value for name, value in vars(owner).items() if name[:2] != "__"}
-            values |= {name: value for name, value in vars(owner).items() if callable(value)}
+            values = {name: v for name, v in vars(owner).items() if _is_content(name, v)}
             values |= {"__spec__": module.__spec__} if owner is module else {}
             contents = {name: v.copy() for name, v in values.items() if type(v) in _CONTAINERS}
             _watched.setdefault(repr(owner), _Namespace(owner, values, contents))
@@ -49,9 +51,28 @@ def patches() -> list[Any]:
         now = vars(owner)
         found += [now.get(name) for name, value in values.items() if now.get(name) is not value]
         found += [values[name] for name, content in contents.items() if values[name] != content]
-        if isinstance(owner, type):  # a new method hides an inherited one
-            found += [now[name] for name in now.keys() - values.keys() if callable(now[name])]
+        added = sorted(now.keys() - values.keys())
+        found += [now[name] for name in added if _is_content(name, now[name])]
     return found
+
+
+def is_edited() -> bool:
+    """Whether the model's code differs from the shipped one, in its files or by a patch."""
+    return shipped.IS_EDITED or bool(patches())
+
+
+def missed_by_patches() -> list[tuple[str, str]]:
+    """Each name that was patched where it is defined, and a module that keeps the original."""
+    modules = [each for each in _watched.values() if isinstance(each.owner, ModuleType)]
+    return [
+        (f"{home.__name__}.{name}", other.__name__)
+        for home, values, _ in modules
+        for name, original in values.items()
+        if vars(home).get(name) is not original
+        and getattr(original, "__module__", "") == home.__name__
+        for other, _, _ in modules
+        if vars(other).get(name) is original
+    ]
 
 
 def unpatched(owner: ModuleType | type, name: str) -> Any:
@@ -74,7 +95,7 @@ def is_intercepted() -> bool:
 def reachable(*roots: Any) -> list[Any]:
     """`roots` and what they can read: their code, closures, globals, methods and attributes.
 
-    It does not look into modules, installed libraries, or instances of la_jax's own classes.
+    It does not look into installed libraries, or instances of la_jax's own classes.
     """
     found, visited, waiting = [], set(), list(roots)[::-1]
     while waiting:
@@ -99,12 +120,12 @@ def functions_in(values: list[Any]) -> list[FunctionType]:
     return [f for f in values if isinstance(f, FunctionType) and id(f.__code__) in opened]
 
 
-def names_in(code: CodeType) -> Iterator[str]:
+def _names_in(code: CodeType) -> Iterator[str]:
     """The globals and attributes that some code mentions, its inner functions included."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from names_in(constant)
+            yield from _names_in(constant)
 
 
 def _read_by(value: Any, is_root: bool) -> Iterator[Any]:
@@ -112,12 +133,15 @@ def _read_by(value: Any, is_root: bool) -> Iterator[Any]:
         if is_root or not _is_library(value.__globals__.get("__name__")):
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
             yield from (cell.cell_contents for cell in value.__closure__ or () if _is_set(cell))
-            yield from (value.__globals__.get(name) for name in names_in(value.__code__))
+            names = list(_names_in(value.__code__))
+            for each in map(value.__globals__.get, names):
+                is_users_module = isinstance(each, ModuleType) and _is_users(each.__name__)
+                yield from map(vars(each).get, names) if is_users_module else [each]
         yield getattr(value, "__wrapped__", None)
     elif isinstance(value, type):
         if is_root or not _is_library(value.__module__):
             yield from value.__bases__
-            yield from (v for name, v in vars(value).items() if name[:2] != "__" or callable(v))
+            yield from (v for name, v in vars(value).items() if _is_content(name, v))
     elif isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
     elif isinstance(value, partial):
@@ -128,10 +152,17 @@ def _read_by(value: Any, is_root: bool) -> Iterator[Any]:
         yield from value
     elif isinstance(value, np.ndarray):
         yield hash(value.tobytes())
-    elif isinstance(value, SimpleNamespace) or _is_users(type(value).__module__):
+    elif isinstance(value, SimpleNamespace | argparse.Namespace) or _is_users(
+        type(value).__module__
+    ):
         yield from (type(value), getattr(value, "__dict__", None))
     elif callable(value):  # such as a jitted function
         yield inspect.getattr_static(value, "__wrapped__", None)
+
+
+def _is_content(name: str, value: Any) -> bool:
+    """Python keeps its own notes under double underscores, and submodules come as imported."""
+    return callable(value) or not (name.startswith("__") or isinstance(value, ModuleType))
 
 
 def _is_set(cell: Any) -> bool:

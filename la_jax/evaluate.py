@@ -7,6 +7,11 @@
 Repeat a command to resume its run.
 """
 
+from la_jax.cli import signals
+
+if __name__ == "__main__":
+    signals.exit_when_interrupted()  # before the slow imports
+
 import argparse
 import logging
 import sys
@@ -80,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         default="default",
         help="paper takes the paper's prompts, parser, sampling and token limits, with no guard",
     )
+    flags.add_tile_flags(parser)
     flags.add_model_flags(parser)
     flags.add_decoding_flags(parser)
 
@@ -89,7 +95,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--coordinator", metavar="HOST:PORT", help="where process 0 waits for the others")
 
     add = parser.add_argument_group("without a model").add_argument
-    add("--predictions", metavar="FILE", help="score COCO results, the paper's JSONL or a run's")
+    add(
+        "--predictions",
+        metavar="FILE",
+        help="score detect's lines, COCO results, the paper's JSONL or a run's",
+    )
     add("--compare", nargs=2, metavar="RUN", help="give the second run's metrics minus the first's")
     add(
         "--resamples",
@@ -119,6 +129,7 @@ def _evaluate(args: argparse.Namespace) -> None:
         ask_for=args.ask_for,
         classes_per_query=args.classes_per_query,
         **flags.decoding_options(args),
+        **flags.tile_options(args),
     )
     if processes.count > 1:
         from la_jax.runtime.settings import limit_threads

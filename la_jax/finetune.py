@@ -7,6 +7,11 @@
 Repeat a command to resume its run.
 """
 
+from la_jax.cli import signals
+
+if __name__ == "__main__":
+    signals.exit_when_interrupted()  # before the slow imports
+
 import argparse
 import dataclasses
 import logging
@@ -25,7 +30,7 @@ log = logging.getLogger("la_jax.finetune")
 
 _PASSED_ON = (
     *("validate_every", "save_every", "micro_batch_size"),
-    *("mmproj", "revision", "precision", "vision_precision", "device", "max_patches"),
+    *("mmproj", "revision", "precision", "vision_precision", "device", "max_patches", "max_side"),
 )
 
 

@@ -58,18 +58,21 @@ def open_model(
     vision_precision: Precision | None,
     device: str | jax.Device,
     max_patches: int | None = None,
+    max_side: int | None = None,
 ) -> Opened:
     """Checks every choice first, because opening may download gigabytes."""
     vision_precision = vision_precision or precision
     check_choice("precision", precision, get_args(Precision))
     check_choice("vision_precision", vision_precision, get_args(Precision))
-    if max_patches is not None:
-        check_count("max_patches", max_patches)
+    limits: dict[str, Any] = {"max_patches": max_patches, "max_side": max_side}
+    limits = {name: value for name, value in limits.items() if value is not None}
+    for name, value in limits.items():
+        check_count(name, value)
     devices = find_devices(device)
     checkpoint = open_checkpoint(model, mmproj, revision)
     config = choose_backends(checkpoint.config, devices[0], precision, vision_precision)
-    if max_patches is not None:
-        config = replace(config, vision=replace(config.vision, max_patches=int(max_patches)))
+    limits = {name: int(value) for name, value in limits.items()}
+    config = replace(config, vision=replace(config.vision, **limits))
     return Opened(checkpoint, config, devices)
 
 

@@ -9,12 +9,13 @@ import jax
 
 from la_jax import prompts
 from la_jax.config import DEFAULT_MODEL, Config, Options, Precision, Template
-from la_jax.errors import EditError, LaJaxError
+from la_jax.errors import EditError, LaJaxError, OptionError
 from la_jax.loading import Source, open_model, place
 from la_jax.model.composite import LocateAnything
-from la_jax.ops.devices import Devices, describe, find_devices
+from la_jax.ops.devices import Devices, describe, find_devices, refuse_forked_child
 from la_jax.ops.weights import Params
 from la_jax.processing.images import ImageLike, path_of, read_image
+from la_jax.processing.tiles import Tiling
 from la_jax.processing.tokenizer import Tokenizer
 from la_jax.prompts import Prompt
 from la_jax.result import Result, merge_results
@@ -26,13 +27,15 @@ from la_jax.runtime.requests import Item
 from la_jax.runtime.scene import Scene
 from la_jax.runtime.settings import keep_compiled_programs
 from la_jax.runtime.snapshot import Snapshot, frozen_copy
+from la_jax.runtime.tiled import answer_in_tiles
 
 if TYPE_CHECKING:
     from la_jax.explain import Explanation
 
 
 class Locator:
-    """Safe to share between threads. `**options` everywhere are the fields of `Options`.
+    """Safe to share between threads. `**options` everywhere are the fields of `Options`, and
+    `ask_many`'s `tile` and `tile_overlap`.
 
     `Locator.load` opens a checkpoint; the constructor takes what `la_jax.load` gives, changed as
     you like. Each call uses the parameters and the model's code as they are at that moment.
@@ -65,10 +68,11 @@ class Locator:
         device: str | jax.Device = "auto",
         revision: str | None = None,
         max_patches: int | None = None,
+        max_side: int | None = None,
     ) -> "Locator":
         """Open `demo`, a file, a folder or a Hub id, and keep compiled programs on disk."""
         checkpoint, config, devices = open_model(
-            model, mmproj, revision, precision, vision_precision, device, max_patches
+            model, mmproj, revision, precision, vision_precision, device, max_patches, max_side
         )
         keep_compiled_programs()
         params = place(checkpoint, config, devices[0])
@@ -82,8 +86,12 @@ class Locator:
 
     @property
     def params(self) -> Params:
-        """Assigning to any of its entries changes this Locator."""
+        """Assigning to it, or to any of its entries, changes this Locator."""
         return self._params
+
+    @params.setter
+    def params(self, params: Params) -> None:
+        self._params = frozen_copy(params, self._engine.devices[0])
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -131,19 +139,35 @@ class Locator:
 
     def ask(self, image: ImageLike | Scene, prompt: Prompt, **options: Any) -> Result:
         """Put a sentence to the model as it is. The methods below word it for you."""
-        return _or_raise(next(self.ask_many([(image, prompt)], 1, **options)))
+        return _or_raise(next(self.ask_many([(image, prompt)], **options)))
 
     def ask_many(
-        self, pairs: Iterable[Item], batch_size: int | None = None, **options: Any
+        self,
+        pairs: Iterable[Item],
+        batch_size: int | None = None,
+        *,
+        tile: int | tuple[int, int] | None = None,
+        tile_overlap: float | None = None,
+        **options: Any,
     ) -> Iterator[Result | LaJaxError]:
         """Answer each (image, prompt), lazily and in order. A bad one yields its error.
 
         Neighbours with the same image share its encoding. Sampling depends on the seed and on an
-        item's index: its place here, or a third element if it has one.
+        item's index: its place here, or a third element if it has one. With `tile`, which is a
+        width and a height, each image is searched in tiles of that size.
         """
-        engine = self._current_engine()
-        answers = answer_all(engine, pairs, Options(**options), batch_size_for(engine, batch_size))
-        return (each if isinstance(each, LaJaxError) else each.result for each in answers)
+        engine, settings, tiling = (
+            self._current_engine(),
+            Options(**options),
+            Tiling.of(tile, tile_overlap),
+        )
+        size = batch_size_for(engine, batch_size)
+
+        def ask(items: Iterable[Item]) -> Iterator[Result | LaJaxError]:
+            answers = answer_all(engine, items, settings, size)
+            return (each if isinstance(each, LaJaxError) else each.result for each in answers)
+
+        return ask(pairs) if tiling is None else answer_in_tiles(ask, pairs, tiling)
 
     def detect(
         self,
@@ -154,9 +178,13 @@ class Locator:
         **options: Any,
     ) -> Result:
         """Every instance of each class. Ask for a long list in groups: the model garbles it."""
-        queries = prompts.detect_in_groups(classes, classes_per_query)
+        names = prompts.detect(classes).classes
+        queries = prompts.detect_in_groups(names, classes_per_query)
+        if hasattr(image, "read") and not isinstance(
+            image, Scene
+        ):  # a stream can be read only once
+            image = read_image(image)
         answers = self.ask_many([(image, query) for query in queries], **options)
-        names = [name for query in queries for name in query.classes]
         return merge_results([_or_raise(answer) for answer in answers], names)
 
     def ground(
@@ -186,6 +214,8 @@ class Locator:
         """`ask`, along with where the model looked for each token."""
         from la_jax.explain import Explanation  # only here, for a quicker start
 
+        if options.keys() & {"tile", "tile_overlap"}:
+            raise OptionError("explain shows one answer, and tiles have many: give it one tile.")
         settings = Options(**options)
         prompts.check_prompt(prompt)  # before the image, which may take minutes
         scene = self.encode(image, settings.template)
@@ -200,9 +230,13 @@ class Locator:
         return f"<Locator{source}: {self.backend}>"
 
     def _current_engine(self) -> Engine:
+        refuse_forked_child()
         refuse_outer_interceptors()
         self._engine = engine = self._engine.up_to_date(self._params)
         return engine
+
+    def _is_on_cpu(self) -> bool:
+        return self._engine.devices[0].platform == "cpu"
 
     def _digest(self, options: Options) -> str:
         """What stored answers know this model by."""

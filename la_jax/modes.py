@@ -26,27 +26,17 @@ class Fallback:
 class Mode:
     """How an answer is decoded."""
 
-    step: str | Callable[..., Any]  # a function like those in decoding/steps.py, or one's name
+    step: str | Callable[..., Any]  # a function, or the name of one in decoding/steps.py
     blocks: bool  # whether the step feeds a block
     fallback: Fallback | None
     summary: str = ""  # for --help
 
     def __post_init__(self) -> None:
-        # What each of our own steps can do, as (blocks, may fall back).
-        able = {
-            "token_step": (False, False),
-            "block_step": (True, True),
-            "verified_step": (True, False),
-        }
-        if not callable(self.step) and self.step not in able:
-            raise OptionError(
-                f"step is {self.step!r}: use a function, or one of {', '.join(able)}."
-            )
-        blocks, may_fall_back = (self.blocks,) * 2 if callable(self.step) else able[self.step]
-        if self.blocks != blocks:
-            raise OptionError(f"blocks is {self.blocks!r}: use {blocks} with {self.step}.")
-        if self.fallback and not may_fall_back:
-            raise OptionError("This step never falls back: use block_step, or fallback=None.")
+        if self.step in ("token_step", "block_step", "verified_step"):
+            if self.blocks != (blocks := self.step != "token_step"):
+                raise OptionError(f"blocks is {self.blocks!r}: use {blocks} with {self.step}.")
+            if self.fallback and self.step != "block_step":
+                raise OptionError(f"{self.step} never falls back: use fallback=None.")
 
 
 MODES: dict[str, Mode] = {

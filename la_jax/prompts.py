@@ -3,12 +3,16 @@
 Their grammar is the training data's, slips included.
 """
 
+import logging
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from la_jax.config import check_count
 from la_jax.errors import PromptError
+
+log = logging.getLogger(__name__)
 
 __all__ = [
     "Prompt",
@@ -97,10 +101,20 @@ TASKS: dict[str, Callable[..., Query]] = {
 
 def detect_in_groups(classes: str | Iterable[str], size: int | None) -> tuple[Query, ...]:
     """Detect queries of at most `size` classes each: the model garbles the labels of long lists."""
-    names = detect(classes).classes
+    first: dict[str, str] = {}
+    for name in detect(classes).classes:
+        if label_key(name) in first:
+            log.warning("The class %r is named more than once, and is asked for once.", name)
+        first.setdefault(label_key(name), name)
+    names = tuple(first.values())
     size = len(names) if size is None else size
     check_count("classes_per_query", size)
     return tuple(detect(names[start : start + size]) for start in range(0, len(names), size))
+
+
+def label_key(label: str) -> str:
+    """A label for comparing: without regard to case, spaces or underscores."""
+    return "".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
 
 
 def check_prompt(prompt: Prompt) -> None:

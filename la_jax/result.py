@@ -2,10 +2,9 @@
 
 import io
 import json
-import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +12,8 @@ import numpy as np
 from PIL import Image
 
 from la_jax.errors import LaJaxError, install_extra
+from la_jax.filters import Filters
+from la_jax.prompts import label_key
 
 if TYPE_CHECKING:
     import supervision
@@ -55,6 +56,43 @@ class Result:
     def size(self) -> tuple[int, int]:
         """The image's width and height."""
         return self.image.size
+
+    def __len__(self) -> int:
+        return len(self.xyxy) + len(self.points)
+
+    def __bool__(self) -> bool:
+        """True even if nothing was found, since that is an answer too."""
+        return True
+
+    def __iter__(self) -> Iterator["Result"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> "Result":
+        """A result with only these boxes and points, chosen as in NumPy. Points follow the boxes.
+
+        A mask that covers just the boxes keeps every point. `answer` and `token_ids` stay whole.
+        """
+        if not isinstance(index, slice):
+            index = np.asarray(index) if np.size(index) else np.zeros(0, int)
+            if index.dtype == bool and index.shape == self.confidence.shape:
+                index = np.append(index, np.ones(len(self.points), bool))
+        found = self._found()
+        chosen = [found[each] for each in np.arange(len(self))[index].ravel()]
+        return replace(self, **columns_of(chosen, self.classes))
+
+    def filter(
+        self,
+        *,
+        min_score: float = 0,
+        nms: float | None = None,
+        class_agnostic: bool = False,
+        drop_unasked: bool = False,
+    ) -> "Result":
+        """Drop low scores, unasked labels, and boxes that overlap a better one by IoU > `nms`."""
+        filters = Filters(min_score, nms, class_agnostic, drop_unasked)
+        places, labels, scores, _ = zip(*self._found(), strict=True) if len(self) else [()] * 4
+        unasked = [bool(self.classes) and label not in self.classes for label in labels]
+        return self[filters.keep(places, labels, scores, unasked)]
 
     def draw(self) -> Image.Image:
         """A copy of the image with the boxes and points on it."""
@@ -106,6 +144,13 @@ class Result:
         self._draw_on(small).save(buffer, "PNG")
         return buffer.getvalue()
 
+    def _found(self) -> list["Found"]:
+        boxes = map(Found, self.xyxy, self.labels, self.confidence, self.box_starts)
+        points = map(
+            Found, self.points, self.point_labels, self.point_confidence, self.point_starts
+        )
+        return [*boxes, *points]
+
     def _draw_on(self, image: Image.Image) -> Image.Image:
         from la_jax.drawing.annotate import Mark, annotate
 
@@ -130,11 +175,7 @@ def merge_results(results: Sequence[Result], classes: Sequence[str]) -> Result:
     found = []
     offsets = accumulate((len(result.token_ids) for result in results), initial=0)
     for part, offset in zip(results, offsets, strict=False):
-        boxes = map(Found, part.xyxy, part.labels, part.confidence, part.box_starts)
-        points = map(
-            Found, part.points, part.point_labels, part.point_confidence, part.point_starts
-        )
-        found += [item._replace(start=item.start + offset) for item in (*boxes, *points)]
+        found += [item._replace(start=item.start + offset) for item in part._found()]
     reasons = {result.stop_reason for result in results}
     stages = dict.fromkeys(stage for result in results for stage in result.timings)
     return Result(
@@ -147,11 +188,6 @@ def merge_results(results: Sequence[Result], classes: Sequence[str]) -> Result:
         path=results[0].path,
         image=results[0].image,
     )
-
-
-def label_key(label: str) -> str:
-    """A label for comparing: without regard to case, spaces or underscores."""
-    return "".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())
 
 
 class Found(NamedTuple):

@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from la_jax.cli.running import run
 from la_jax.errors import CheckpointError, LaJaxError
 from la_jax.formats import Format
-from la_jax.processing.images import find_images, read_image
+from la_jax.processing.folders import find_images
+from la_jax.processing.images import read_image
 
 FORMATS = ("bf16", "q8_0", "q6_k", "q5_k", "q4_k")
 

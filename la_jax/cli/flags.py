@@ -3,12 +3,14 @@
 import argparse
 import dataclasses
 import logging
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 from la_jax import __version__
 from la_jax.config import DEFAULT_MODEL, Options, Precision, Template
 from la_jax.modes import MODES
+from la_jax.processing.tiles import OVERLAP, Tiling
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
@@ -70,6 +72,29 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="shrink images to about N patches of 14x14 pixels (default: the model's limit)",
     )
+    add("--max-side", type=count(), metavar="PIXELS", help="shrink images to this longer side")
+
+
+def add_tile_flags(parser: argparse.ArgumentParser) -> None:
+    def size(text: str) -> tuple[int, int]:
+        if not (sides := re.fullmatch(r"([0-9]{1,9})(?:[x×]([0-9]{1,9}))?", text.lower())):
+            raise argparse.ArgumentTypeError(f"use WIDTHxHEIGHT, such as 896x672, not {text!r}")
+        return int(sides[1]), int(sides[2] or sides[1])
+
+    add = parser.add_argument_group("small objects").add_argument
+    add("--tile", type=size, metavar="WxH", help="search each image in tiles of this many pixels")
+    add(
+        "--tile-overlap",
+        type=float,
+        metavar="SHARE",
+        help=f"of a side that neighbouring tiles share (default: {OVERLAP})",
+    )
+
+
+def tile_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags for tiles, checked, as keywords for `Locator.ask`."""
+    tiling = Tiling.of(args.tile, args.tile_overlap)
+    return {"tile": tiling.size, "tile_overlap": tiling.overlap} if tiling else {}
 
 
 def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
@@ -126,6 +151,7 @@ def load_locator(args: argparse.Namespace) -> "Locator":
         device=args.device,
         revision=args.revision,
         max_patches=args.max_patches,
+        max_side=args.max_side,
     )
     log.info("Back end: %s", locator.backend)
     return locator

@@ -1,111 +1,90 @@
-"""Which files the detect command reads and writes, all settled before the model loads."""
+"""The flags that say which files the detect command reads and writes."""
 
 import argparse
-import itertools
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from la_jax import demo
+from la_jax.cli.flags import count
+from la_jax.detection.drawings import drawing_paths
+from la_jax.detection.sources import Reading, Source, relative_to
 from la_jax.errors import OptionError, OutputError
 from la_jax.files import check_writable
-from la_jax.processing.images import SUFFIXES, find_images
+from la_jax.processing.folders import SUFFIXES, find_images
+from la_jax.processing.video import WRITTEN_SUFFIXES, is_video
 
 _STDOUT = ("-", "/dev/stdout")
-
-
-@dataclass(frozen=True)
-class Places:
-    images: list[Path]
-    names: list[str]  # of each image, relative to the folder that holds all the inputs
-    lone: bool  # one image, named outright
-    annotated: list[Path]  # one for each image, or none
-    output: Path | None
-    coco: Path | None
-    attention: Path | None
+_PATH_FLAGS = "input", "output", "annotated", "coco", "yolo", "attention"
 
 
 def add_place_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("images and results").add_argument
+    add = parser.add_argument_group("inputs").add_argument
     add(
         "--input",
         nargs="+",
         action="extend",
         metavar="PATH",
-        help="images or folders; demo is a sample image, and the default with --model demo",
+        help="images, folders or videos; - reads paths from stdin; demo is a sample image, "
+        "and the default with --model demo",
     )
+    add("--all-frames", action="store_true", help="do every page of a TIFF, or frame of a GIF")
+    add("--every", type=count(), default=1, metavar="N", help="do every Nth frame or page")
+    add("--allow-truncated", action="store_true", help="read an image whose end is missing")
+
+    add = parser.add_argument_group("results").add_argument
     add("--output", metavar="FILE", help="write the JSON lines here instead of to stdout")
-    add("--annotated", metavar="PATH", help="draw the results: an image, or a folder for several")
+    add("--annotated", metavar="PATH", help="draw the results: an image, a video, or a folder")
     add("--coco", metavar="FILE", help="also write the boxes as COCO annotations")
+    add("--yolo", metavar="DIR", help="also write the images and boxes as a YOLO dataset")
     add("--attention", metavar="FILE", help="draw where the model looked, for one image")
+    add(
+        "--restart", action="store_true", help="do all again, where a repeated command would resume"
+    )
+    add("--quiet", action="store_true", help="print only warnings and errors on stderr")
 
 
-def read_places(args: argparse.Namespace) -> Places:
+def read_places(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields of a `Plan` that are about files."""
     if not args.input and args.model != demo.NAME:
         raise OptionError("No image to look at: give images or a folder with --input.")
-    for flag in "input", "output", "annotated", "coco", "attention":
+    for flag in _PATH_FLAGS:
         # Most likely an unset shell variable. As a path it would mean the current folder.
         value = getattr(args, flag)
         if "" in (value if isinstance(value, list) else [value]):
             raise OptionError(f"--{flag} is empty: give it a path.")
-    inputs = [demo.resolve(path, demo.SAMPLE) for path in args.input or [demo.SAMPLE]]
-    images = find_images(inputs)
-    lone = images == inputs[:1]
-    names = _relative_names(images, inputs)
-    places = Places(
-        images,
-        names,
-        lone,
-        annotated=[] if args.annotated is None else _annotated_paths(args.annotated, names, lone),
-        output=None if args.output in (None, *_STDOUT) else Path(args.output),
-        coco=None if args.coco is None else Path(args.coco),
-        attention=None if args.attention is None else Path(args.attention),
+    sources, reading = (
+        _sources(args.input or [demo.SAMPLE]),
+        Reading(args.all_frames, args.every, args.allow_truncated),
     )
-    outputs = [path for path in (places.output, places.coco, places.attention) if path]
-    model_files = [Path(path) for path in (args.model, args.mmproj) if path]
-    _check_distinct([*outputs, *places.annotated], [*images, *model_files])
-    for path in *outputs, *{path.parent: path for path in places.annotated}.values():
+    if args.every > 1 and not any(map(reading.has_frames, sources)):
+        raise OptionError("--every chooses among frames: give a video, or --all-frames.")
+    files = {
+        flag: getattr(args, flag) and Path(getattr(args, flag))
+        for flag in ("output", "coco", "attention")
+    }
+    files["output"] = None if args.output in _STDOUT else files["output"]
+    folder, annotated = _annotated(args.annotated, sources) if args.annotated else (None, [])
+    yolo = args.yolo and Path(args.yolo)
+
+    outputs = [*filter(None, files.values()), *([yolo / "data.yaml"] if yolo else [])]
+    others = [Path(path) for path in (args.model, args.mmproj, args.classes_file) if path]
+    check_distinct([*outputs, *annotated], [*(source.path for source in sources), *others])
+    for path in *outputs, *{path.parent: path for path in annotated}.values():
         check_writable(path)
-    return places
+    return files | {
+        "sources": sources,
+        "reading": reading,
+        "yolo": yolo,
+        "annotated": annotated,
+        "annotated_folder": folder,
+    }
 
 
-def _relative_names(images: list[Path], inputs: list[Path]) -> list[str]:
-    folders = [path if path.is_dir() else path.parent for path in inputs]
-    # Not resolved: a dataset of links is known by the names of the links.
-    root = os.path.commonpath([os.path.abspath(folder) for folder in folders])  # noqa: PTH100
-    return [Path(os.path.relpath(image, root)).as_posix() for image in images]
-
-
-def _annotated_paths(given: str, names: list[str], lone: bool) -> list[Path]:
-    target = Path(given)
-    if not (given.endswith(("/", os.sep)) or target.is_dir()):
-        if lone:
-            return [target]
-        if target.suffix.lower() in SUFFIXES or target.exists():
-            raise OptionError(f"--annotated {given} is one file: give a folder for several images.")
-    paths, used = [], set()
-    for name in names:
-        # Folded, because many file systems take a.png and A.png for the same file.
-        free = next(option for option in _output_names(name) if option.casefold() not in used)
-        used.add(free.casefold())
-        paths.append(target / free)
-    return paths
-
-
-def _output_names(name: str) -> Iterator[str]:
-    """Names for an image's annotated copy, best first. All but JPEGs and PNGs become PNGs."""
-    suffix = Path(name).suffix
-    if suffix.lower() in (".jpg", ".jpeg", ".png"):
-        name = name.removesuffix(suffix)
-    else:
-        suffix = ".png"
-    yield name + suffix
-    yield from (f"{name}-{number}{suffix}" for number in itertools.count(2))
-
-
-def _check_distinct(outputs: list[Path], inputs: list[Path]) -> None:
-    read = {_identity(path) for path in inputs} if outputs else set()
+def check_distinct(outputs: list[Path], inputs: Iterable[Path]) -> None:
+    read = set(map(_identity, inputs)) if outputs else set()
     written = set()
     for path in outputs:
         identity = _identity(path)
@@ -114,6 +93,48 @@ def _check_distinct(outputs: list[Path], inputs: list[Path]) -> None:
         if identity in written and not path.is_char_device():
             raise OutputError(f"Two outputs would both be {path}: give each its own name.")
         written.add(identity)
+
+
+def _sources(given: list[str]) -> list[Source]:
+    listed = (
+        _from_stdin() if path == "-" and not Path(path).exists() else [path] for path in given
+    )
+    inputs = [demo.resolve(path, demo.SAMPLE) for paths in listed for path in paths]
+    paths, named = list(dict.fromkeys(find_images(inputs))), set(inputs)
+    folders = {path if os.path.isdir(path) else path.parent for path in inputs}  # noqa: PTH112
+    root = os.path.commonpath([os.path.abspath(folder) for folder in folders])  # noqa: PTH100
+    return [
+        Source(path, name, path in named)
+        for path, name in zip(paths, relative_to(root, paths), strict=True)
+    ]
+
+
+def _from_stdin() -> list[str]:
+    """One on each line, or separated by zero bytes as `find -print0` gives them."""
+    data = sys.stdin.buffer.read() if sys.stdin else b""
+    lines = data.split(b"\0") if b"\0" in data else data.removeprefix(b"\xef\xbb\xbf").splitlines()
+    if not (paths := [os.fsdecode(line) for line in lines if line.strip()]):
+        raise OptionError("--input - found no paths on stdin: give one on each line.")
+    return paths
+
+
+def _annotated(given: str, sources: list[Source]) -> tuple[Path, list[Path]]:
+    """The folder of the drawings, and each source's."""
+    target = Path(given)
+    if not (given.endswith(("/", os.sep)) or target.is_dir()):
+        if len(sources) == 1 and sources[0].is_named:
+            if is_video(sources[0].path) and target.suffix.lower() not in WRITTEN_SUFFIXES:
+                raise OptionError(
+                    f"--annotated {given} is not the name of a video: end it in .mp4."
+                )
+            if is_video(target) and not is_video(sources[0].path):
+                raise OptionError(
+                    f"--annotated {given} names a video, but the input is none: use .png."
+                )
+            return target.parent, [target]
+        if target.suffix.lower() in SUFFIXES or is_video(target) or target.exists():
+            raise OptionError(f"--annotated {given} is one file: give a folder for several inputs.")
+    return target, drawing_paths(target, sources)
 
 
 def _identity(path: Path) -> object:

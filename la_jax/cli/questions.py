@@ -1,49 +1,23 @@
-"""What the detect command asks of each image, and how the answers become one line of JSON."""
+"""The flags that say what the detect command looks for."""
 
 import argparse
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import os
+import re
+from pathlib import Path
 
 from la_jax import prompts
 from la_jax.cli.flags import count
+from la_jax.detection.questions import Questions
 from la_jax.errors import OptionError, PromptError
-from la_jax.prompts import Prompt
-from la_jax.result import Result, merge_results
+from la_jax.files import decode_text
 
 log = logging.getLogger(__name__)
 
+_MOST_BYTES = 4 * prompts.MAX_CHARACTERS  # of a file of classes
 
-@dataclass(frozen=True)
-class Questions:
-    """Prompts for one image: each a question of its own, or the groups of one class list."""
-
-    prompts: tuple[Prompt, ...]
-    split_classes: tuple[str, ...] = ()
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        names = (name for prompt in self.prompts for name in prompts.classes_of(prompt))
-        return tuple(dict.fromkeys(names))
-
-    def combine(self, answers: Sequence[Result]) -> tuple[Result, dict[str, Any]]:
-        """The answer to each prompt, as one result to draw and one record to print."""
-        merged = merge_results(answers, self.classes)
-        record = merged.to_dict()
-        if len(answers) > 1 and not self.split_classes:
-            parts = [answer.to_dict() for answer in answers]
-            for kind in "detections", "points":
-                record[kind] = [
-                    entry | {"query": index}
-                    for index, part in enumerate(parts)
-                    for entry in part[kind]
-                ]
-            record["queries"] = [
-                {"prompt": str(prompt), "answer": answer.answer, "stop_reason": answer.stop_reason}
-                for prompt, answer in zip(self.prompts, answers, strict=True)
-            ]
-        return merged, record
+# How other tools take a list: "a, b", "a . b .", "a. b.", "a; b", "a|b" or "[a, b]".
+_LIST_HABITS = re.compile(r"[,;|\n，、]|\s\.|\.\s*$|^\s*[\[{]|\]\s*$|[a-z]{4}\. ")
 
 
 def add_question_flags(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +29,7 @@ def add_question_flags(parser: argparse.ArgumentParser) -> None:
         ("--prompt", "TEXT", "whole sentences, given to the model as they are"),
     ):
         one_of.add_argument(flag, nargs="+", action="extend", metavar=metavar, help=meaning)
+    one_of.add_argument("--classes-file", metavar="FILE", help="classes, one on each line")
     group.add_argument(
         "--task",
         type=lambda name: name.replace("-", "_"),
@@ -71,8 +46,9 @@ def add_question_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def read_questions(args: argparse.Namespace) -> Questions:
-    task = args.task or ("detect" if args.classes else "ground")
-    words = args.classes or args.query
+    given = args.classes if args.classes_file is None else _read_classes(Path(args.classes_file))
+    task = args.task or ("detect" if given else "ground")
+    words = given or args.query
     if args.prompt and args.task:
         raise OptionError("--prompt is a whole sentence: leave out --task, or use --query.")
     if args.classes_per_query and task != "detect":
@@ -89,7 +65,41 @@ def read_questions(args: argparse.Namespace) -> Questions:
         raise PromptError("Nothing to look for: give --classes, --query or --prompt.")
     if task != "detect":
         return Questions(tuple(prompts.TASKS[task](phrase) for phrase in words))
-    classes = args.classes or [name for text in words for name in text.split(prompts.SEPARATOR)]
-    if len(classes) == 1 and "," in classes[0]:
-        log.warning("%r is taken as one class. Separate classes with spaces.", classes[0])
+    classes = given or [name for text in words for name in text.split(prompts.SEPARATOR)]
+    if args.classes_file is None:
+        _warn_of_lists(classes)
     return Questions(prompts.detect_in_groups(classes, args.classes_per_query), tuple(classes))
+
+
+def _warn_of_lists(classes: list[str]) -> None:
+    for name in classes:
+        is_file = "." in name and os.path.isfile(name)  # noqa: PTH113 (Path.is_file may raise)
+        if is_file or name.lower().endswith((".txt", ".names", ".yaml", ".json", ".csv")):
+            log.warning("%r is taken as one class. To read a file, use --classes-file.", name)
+            return
+        if _LIST_HABITS.search(name):
+            log.warning("%r is taken as one class. Separate classes with spaces.", name[:80])
+            return
+
+
+def _read_classes(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise PromptError(f"Cannot read {path} ({error.strerror}): give a text file.") from error
+    text = decode_text(data, path) if len(data) <= _MOST_BYTES else None
+    if text is None or "\0" in text:
+        raise PromptError(
+            f"{path} is not a text file of at most 4 MB: give one class on each line."
+        )
+    names = [
+        name for line in text.splitlines() if (name := " ".join(line.strip("\ufeff\x1a").split()))
+    ]
+    if not names:
+        raise PromptError(f"{path} names no class: give one on each line.")
+    if path.suffix.lower() in (".yaml", ".yml", ".json", ".csv") or _LIST_HABITS.search(names[0]):
+        log.warning(
+            "%s is read as one class on each line: %s", path, ", ".join(map(repr, names[:3]))[:200]
+        )
+    return names

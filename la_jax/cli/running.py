@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import signal
 import sys
 import time
 import warnings
@@ -13,13 +14,15 @@ from typing import NoReturn, TypeVar
 
 from tqdm import tqdm
 
+from la_jax.cli import signals
 from la_jax.errors import LaJaxError
 
 log = logging.getLogger("la_jax")
 
-# What a shell reports for a process ended by SIGINT and by SIGPIPE.
+# What a shell reports for a process ended by SIGINT, SIGPIPE and SIGTERM.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+TERMINATED = 143
 
 _LOG_PAUSE = 30  # seconds between two lines of progress, where stderr is no terminal
 _NO_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory")  # in XLA's words, and in the kernels'
@@ -27,21 +30,24 @@ _NO_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory")  # in XLA's words, a
 Item = TypeVar("Item")
 
 
-def run(command: Callable[[], int | None]) -> int:
-    """Call `command` and give its exit status, with any failure but a bug told in one line."""
+def run(command: Callable[[], int | None], quiet: bool = False, also_on: Iterable[int] = ()) -> int:
+    """Call `command` and give its exit status, with any failure but a bug told in one line.
+
+    The signals in `also_on` interrupt it as Ctrl-C does.
+    """
     for name in "stdout", "stderr":
         if getattr(sys, name) is None:  # the caller closed it
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
-    with _messages_on_stderr():
+    with _messages_on_stderr(quiet), signals.interruptible(signal.SIGINT, *also_on):
         try:
             status = command() or 0
             sys.stdout.flush()
             return status
         except LaJaxError as error:
             log.error("%s", error)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interruption:
             log.info("Interrupted.")
-            return INTERRUPTED
+            return getattr(interruption, "status", INTERRUPTED)
         except BrokenPipeError:
             return PIPE_CLOSED
         except (MemoryError, RuntimeError) as error:
@@ -57,14 +63,14 @@ def run(command: Callable[[], int | None]) -> int:
 
 def leave(status: int) -> NoReturn:
     """End the process. A plain exit waits for what JAX is computing, which can take minutes."""
-    if status == INTERRUPTED:
+    if status in (INTERRUPTED, TERMINATED):
         os._exit(status)  # `run` has flushed the output
     sys.exit(status)
 
 
 def progress(iterable: Iterable[Item], total: int | None, unit: str) -> Iterator[Item]:
     """`iterable`, with a bar on stderr if it has several items. A log file gets a few lines."""
-    several = total is None or total > 1
+    several = (total is None or total > 1) and log.isEnabledFor(logging.INFO)
     began = told = time.monotonic()
     with tqdm(total=total, unit=unit, disable=not (several and sys.stderr.isatty())) as bar:
         for done, item in enumerate(iterable, 1):
@@ -86,10 +92,10 @@ class _Messages(logging.Handler):
 
 
 @contextlib.contextmanager
-def _messages_on_stderr() -> Iterator[None]:
+def _messages_on_stderr(quiet: bool) -> Iterator[None]:
     handler, level = _Messages(), log.level
     log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
     try:
         with warnings.catch_warnings():
             # Pillow remarks on odd metadata and large images, and then reads them well.

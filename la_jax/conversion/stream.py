@@ -57,8 +57,6 @@ class Stream:
         source, kind = self.checkpoint.tensors[path], self.formats[path]
         stored = source.data.reshape(source.shape[0], -1)[rows]
         adapter = self.checkpoint.adapters.get(path)
-        if source.format is kind and adapter is None:
-            return stored.ravel()
         with np.errstate(all="ignore"):  # whatever is not finite is refused just below
             values = Tensor(
                 source.format, (len(stored), *source.shape[1:]), stored.ravel()
@@ -69,6 +67,8 @@ class Stream:
         largest = np.abs(values).max()
         if not np.isfinite(largest):
             raise CheckpointError(f"{path} holds NaN or infinity: convert an undamaged checkpoint.")
+        if source.format is kind and adapter is None:
+            return stored.ravel()
         if largest > _LARGEST and kind not in (Format.F32, Format.BF16):
             raise CheckpointError(
                 f"{path} holds {largest:.3g}, too large for {kind.name}: use the type f32."

@@ -16,7 +16,7 @@ from la_jax.conversion.describing import in_bytes
 from la_jax.conversion.stream import Stream
 from la_jax.conversion.targets import check_target
 from la_jax.errors import OutputError
-from la_jax.files import atomic
+from la_jax.files import atomic, clear_leftovers, free_name, locked
 from la_jax.formats import FLOAT_TYPES, Format
 from la_jax.runtime.settings import cores
 
@@ -45,7 +45,8 @@ def convert(
     quiet = 0.1 if sys.stderr.isatty() else 30  # seconds; a log file gets few updates
     pace: dict[str, Any] = {"delay": 0.5, "mininterval": quiet, "maxinterval": 60}
     bar = tqdm(unit="B", unit_scale=True, disable=not progress, **pace)
-    with bar, ThreadPoolExecutor(threads or cores()) as pool:
+    busy = f"Another command is writing {target}: wait, or choose another name."
+    with locked(target, busy), bar, ThreadPoolExecutor(threads or cores()) as pool:
         stream = Stream(checkpoint, formats, pool, bar.update)
         bar.total = size = sum(map(stream.size, formats))
         if size > (free := shutil.disk_usage(target.resolve().parent).free):
@@ -53,9 +54,19 @@ def convert(
                 f"{target} needs {in_bytes(size)} and its disk has {in_bytes(free)} free: "
                 "make room, or choose another place or a smaller type."
             )
-        with atomic(target) as draft:
+        clear_leftovers(target.resolve().parent, [target.resolve().name])
+        with atomic(target, _move_unless_taken) as draft:
             _WRITERS[layout](stream, draft)
     log.info("Wrote %s (%s of weights).", target, in_bytes(size))
+
+
+def _move_unless_taken(draft: Path, target: Path) -> None:
+    """Converting takes minutes, in which something else may have appeared under the name."""
+    is_empty_folder = draft.is_dir() and target.is_dir() and not any(target.iterdir())
+    if os.path.lexists(target) and not is_empty_folder:
+        other = draft.rename(free_name(target, ".new"))
+        raise OutputError(f"{target} appeared while converting: the result is {other} instead.")
+    draft.replace(target)
 
 
 def _choose_formats(checkpoint: Checkpoint, layout: str, name: str | None) -> dict[str, Format]:

@@ -1,73 +1,87 @@
 """Writing a model's detections as a COCO dataset."""
 
 import json
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from la_jax import __version__
-from la_jax.files import write_text
+from la_jax.data.readers import fields
 
-log = logging.getLogger("la_jax.data")
+Record = dict[str, Any]  # a line of the detect command's output
 
 
-class CocoExport:
-    """Boxes gathered as COCO annotations, which are written on closing."""
+def write_coco(
+    path: Path,
+    found: Iterable[tuple[str, Record]],
+    classes: Sequence[str],
+    model: str,
+    complete: bool,
+) -> tuple[int, int]:
+    """`found` has each image's name and record. Count the images and the points left out."""
+    categories: dict[str, Record] = {}
+    images: list[str] = []  # as JSON, which takes a fraction of the memory
+    annotations: list[str] = []
+    cut_short = points = 0
 
-    def __init__(self, path: Path, classes: Sequence[str], total: int, model: str) -> None:
-        self.path, self.total, self.model = path, total, model
-        self.images: list[dict[str, Any]] = []
-        self.annotations: list[dict[str, Any]] = []
-        self.categories = {name: {"id": n, "name": name} for n, name in enumerate(classes, 1)}
-        self.points = 0
+    def category_id(name: str, unasked: bool = False) -> int:
+        if name not in categories:
+            mark = {"unasked": True} if unasked else {}
+            categories[name] = {
+                "id": len(categories) + 1,
+                "name": name,
+                "supercategory": "",
+                **mark,
+            }
+        return categories[name]["id"]
 
-    def add(self, file_name: str, record: dict[str, Any]) -> None:
-        image_id = len(self.images) + 1  # from 1, because pycocotools takes an id of 0 for none
-        size = {side: record["image"][side] for side in ("width", "height")}
-        annotations = []
-        for number, found in enumerate(record["detections"], len(self.annotations) + 1):
-            left, top, right, bottom = found["box"]
-            width, height = round(right - left, 3), round(bottom - top, 3)
-            annotations.append(
-                {
-                    "id": number,
-                    "image_id": image_id,
-                    "category_id": self._category_id(found),
-                    "bbox": [left, top, width, height],
-                    "area": round(width * height, 3),
-                    "iscrowd": 0,
-                    "score": found["score"],
-                }
+    for name in classes:
+        category_id(name)
+    for image_id, (name, record) in enumerate(found, 1):  # pycocotools takes an id of 0 for none
+        images.append(json.dumps(image := _image(image_id, name, record)))
+        cut_short, points = cut_short + ("cut_short" in image), points + len(record["points"])
+        for box in record["detections"]:
+            ids = {"id": len(annotations) + 1, "image_id": image_id}
+            ids["category_id"] = category_id(
+                box["label"] or "unlabelled", box.get("unasked", False)
             )
-        self.images.append({"id": image_id, "file_name": file_name, **size})
-        self.annotations += annotations
-        self.points += len(record["points"])
-
-    def close(self) -> None:
-        if not self.images:
-            return
-        info = {
-            "description": "Model-labelled by la-jax. Not checked by a person.",
-            "version": __version__,
-            "model_labelled": True,
-            "model": self.model,
-            "complete": len(self.images) == self.total,
+            annotations.append(json.dumps(ids | _annotation(box)))
+    info = {
+        "description": "Model-labelled by la-jax. Not checked by a person.",
+        "version": __version__,
+        "model_labelled": True,
+        "model": model,
+        "complete": complete,
+        "cut_short_images": cut_short,
+    }
+    with path.open("w", encoding="utf-8") as file:
+        file.write(f'{{"info": {json.dumps(info)}, "licenses": []')
+        lists = {
+            "images": images,
+            "annotations": annotations,
+            "categories": map(json.dumps, categories.values()),
         }
-        document = {
-            "info": info,
-            "licenses": [],
-            "images": self.images,
-            "annotations": self.annotations,
-            "categories": list(self.categories.values()),
-        }
-        write_text(self.path, json.dumps(document) + "\n")
-        log.info("Wrote %s, with %d of %d images.", self.path, len(self.images), self.total)
-        if self.points:
-            log.warning("COCO annotations hold boxes only: %d points are left out.", self.points)
+        for key, items in lists.items():
+            file.write(f', "{key}": [')
+            file.writelines(f"{', ' * bool(place)}{item}" for place, item in enumerate(items))
+            file.write("]")
+        file.write("}\n")
+    return len(images), points
 
-    def _category_id(self, found: dict[str, Any]) -> Any:
-        name = found["label"] or "unlabelled"
-        mark = {"unasked": True} if found.get("unasked") else {}
-        new = {"id": len(self.categories) + 1, "name": name, **mark}
-        return self.categories.setdefault(name, new)["id"]
+
+def _image(image_id: int, name: str, record: Record) -> Record:
+    image = {"id": image_id, "file_name": name}
+    image |= {side: record["image"][side] for side in ("width", "height")}
+    image |= {key: record[key] for key in ("frame", "time") if key in record}
+    if record["stop_reason"] == "length":
+        image["cut_short"] = True
+    if fields.file_name(name, "") != name:  # our reader would take a backslash for a slash
+        image["exact_file_name"] = True
+    return image
+
+
+def _annotation(box: Record) -> Record:
+    left, top, right, bottom = box["box"]
+    width, height = round(right - left, 3), round(bottom - top, 3)
+    place = {"bbox": [left, top, width, height], "area": round(width * height, 3)}
+    return place | {"segmentation": [], "iscrowd": 0, "score": box["score"]}

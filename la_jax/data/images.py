@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import unicodedata
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from la_jax.data.dataset import Dataset, Sample
-from la_jax.data.readers.fields import Findings, listed
+from la_jax.data.readers.fields import Findings, listed, verbatim
 from la_jax.errors import DatasetError, ImageError
 from la_jax.processing.images import orientation_of, oriented, read_image
 
@@ -103,7 +102,9 @@ def _guesses(sample: Sample) -> Iterator[list[str]]:
     """Paths to try. Exports keep the exporting machine's folders, so drop those one by one."""
     for name in filter(None, (sample.file_name, sample.url_name)):
         parts = _parts(name)[-32:]
-        for start in range(len(parts)):
+        yield parts
+        yield ["\\".join(parts)]  # outside Windows, a backslash may be part of a name
+        for start in range(1, len(parts)):
             yield parts[start:]
 
 
@@ -112,7 +113,7 @@ def _parts(name: str) -> list[str]:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return verbatim(name, "").casefold()
 
 
 def _orientation(path: Path) -> int:

@@ -24,7 +24,9 @@ class Generation(NamedTuple):
     probabilities: Float[Array, " room"]
     length: Int[Array, ""]
     steps: Int[Array, ""]
-    stop: Int[Array, ""]  # 1: the model ended it, 2: the budget did, 3: the guard did
+    stop: Int[
+        Array, ""
+    ]  # 1: the model ended it, 2: the budget, 3: the guard, 4: a NaN in the logits
 
 
 def generate(

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from la_jax.decoding import steps
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import STEP_SLOTS, Method, State
+from la_jax.errors import EditError
 from la_jax.model.composite import LocateAnything
 from la_jax.modes import Mode
 from la_jax.ops.weights import Params
@@ -50,26 +51,33 @@ def advance(
         return repeat(steps.token_step, lambda c: goes_on(c) & _fell_back(c[0]), carry)
 
     start = state, jnp.int32(0)
-    if running.ndim or not method.mode.fallback:
+    if running.ndim or not _has_shortcut(method.mode):
         return repeat(step_of(method.mode), goes_on, start)[0]
     return lax.while_loop(goes_on, in_turns, start)[0]
 
 
 def step_of(mode: Mode) -> steps.Step:
-    return getattr(steps, mode.step) if isinstance(mode.step, str) else mode.step
+    step = getattr(steps, mode.step, None) if isinstance(mode.step, str) else mode.step
+    if not callable(step):
+        raise EditError(f"decoding/steps.py has no {mode.step!r}: give the mode one of its steps.")
+    return step
 
 
 def next_step(mode: Mode, state: State) -> steps.Step:
     """The step that `advance` takes from this state of a single answer."""
-    return steps.token_step if mode.fallback and _fell_back(state) else step_of(mode)
+    return steps.token_step if _has_shortcut(mode) and _fell_back(state) else step_of(mode)
 
 
 def has_room(state: State) -> Array:
     return (~state.running | (state.length + STEP_SLOTS <= state.slots)).all()
 
 
+def _has_shortcut(mode: Mode) -> bool:
+    """After a fallback `block_step` gives one token, which `token_step` does more cheaply."""
+    return bool(mode.fallback) and step_of(mode) is steps.block_step
+
+
 def _fell_back(state: State) -> Array:
-    """A single answer finishes its box with token steps, which are cheaper than block steps."""
     return ~state.in_blocks & (state.cached == state.length - 1)
 
 

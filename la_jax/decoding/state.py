@@ -25,6 +25,7 @@ class Stop(IntEnum):
     END = 1
     LENGTH = 2
     REPETITION = 3
+    NOT_FINITE = 4
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,10 @@ def append(method: Method, state: State, commit: Commit, p: Array, sources: Arra
     length, last_box, repeats = state.length + commit.length, state.last_box, jnp.array(False)
     if method.guard:
         length, last_box, repeats = _drop_repeat(state, record.token, length, method.config.tokens)
+    broken = (jnp.isnan(p) & (jnp.arange(BLOCK) < commit.length)).any()
     stop = jnp.select(
-        [repeats, commit.ends, length >= state.limit],
-        [Stop.REPETITION.value, Stop.END.value, Stop.LENGTH.value],
+        [broken, repeats, commit.ends, length >= state.limit],
+        [Stop.NOT_FINITE.value, Stop.REPETITION.value, Stop.END.value, Stop.LENGTH.value],
         Stop.RUNNING.value,
     )
     return state.updated(

@@ -4,7 +4,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,7 +45,7 @@ class _Open:
             return
         self.answers.append(Answer(question.prompt.text, result.answer, result.stop_reason))
         found = _predictions(result, self.size)
-        if settings.protocol == "paper":
+        if settings.protocol == "paper" and not settings.tiling:  # whose text is in tiles' frames
             found = _reparsed(result.answer, self.size, found)
         if question.names_answer:
             found = [p._replace(label=question.labels[0]) for p in found if not p.is_box]
@@ -101,7 +101,7 @@ def ask_samples(
             entry, before, clock = waiting.popleft(), clock, time.perf_counter()
             yield entry.position, entry.close(clock - before)
 
-    for result in locator.ask_many(items(), batch_size, **asdict(settings.options)):
+    for result in locator.ask_many(items(), batch_size, **settings.keywords()):
         yield from finished()  # samples that had nothing to ask
         waiting[0].take(result, settings)
         yield from finished()

@@ -20,7 +20,7 @@ from la_jax.evaluation.scorers import coco
 from la_jax.evaluation.scorers.matching import Weights
 from la_jax.evaluation.scores import Scores
 from la_jax.evaluation.tables import Table, notes_as_text
-from la_jax.files import write_text
+from la_jax.files import Ledger
 
 RESAMPLES = 1000
 
@@ -35,7 +35,9 @@ class Comparison:
 
     def save(self, folder: str | PathLike[str]) -> None:
         content = {"version": VERSION, **asdict(self)}
-        write_text(Path(folder) / "comparison.json", json.dumps(content, indent=1) + "\n")
+        Ledger(Path(folder)).write_text(
+            Path(folder) / "comparison.json", json.dumps(content, indent=1) + "\n"
+        )
 
     def __str__(self) -> str:
         rows = [

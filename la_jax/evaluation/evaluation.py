@@ -17,8 +17,8 @@ from la_jax.evaluation.questions import Settings
 from la_jax.evaluation.report import render_report
 from la_jax.evaluation.scorers.matching import xywh
 from la_jax.evaluation.scores import Scores, Sections
-from la_jax.files import write_text
-from la_jax.result import label_key
+from la_jax.files import Ledger, clear_leftovers
+from la_jax.prompts import label_key
 
 SAVED_FILES = ("metrics.json", "results.json", "report.html")
 
@@ -75,10 +75,12 @@ class Evaluation:
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write metrics.json, results.json and report.html."""
+        ledger = Ledger(Path(folder))
+        clear_leftovers(ledger.folder, SAVED_FILES)
         metrics, results, report = (Path(folder) / name for name in SAVED_FILES)
-        write_text(metrics, json.dumps(self.metrics, indent=1) + "\n")
-        write_text(results, json.dumps(self.coco_results()) + "\n")
-        write_text(report, render_report(self._scores, self.metrics, self.source))
+        ledger.write_text(metrics, json.dumps(self.metrics, indent=1) + "\n")
+        ledger.write_text(results, json.dumps(self.coco_results()) + "\n")
+        ledger.write_text(report, render_report(self._scores, self.metrics, self.source))
 
     def __str__(self) -> str:
         parts = [table.as_text() for table in tables.summary(self.metrics)]

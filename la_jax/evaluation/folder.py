@@ -13,7 +13,8 @@ from la_jax.data.dataset import Dataset, Id
 from la_jax.data.readers import fields
 from la_jax.errors import DatasetError, OutputError
 from la_jax.evaluation.outcomes import VERSION, Outcome, check_version
-from la_jax.files import cannot_write, check_writable, lock_file, locked, write_text
+from la_jax.files import Journal, check_writable, clear_leftovers, locked, read_journal, write_text
+from la_jax.files.ledger import set_aside
 
 log = logging.getLogger("la_jax.evaluation")
 
@@ -21,6 +22,7 @@ Identity = Mapping[str, Any]  # all that decides the answers: dataset, model and
 
 # How to report a change in the fields that are digests, whose values would tell nobody anything.
 _DIGESTS = {"set": "another dataset", "model": "another model"}
+_OPTIONAL = {"max_side": "max_patches", "tile": "protocol", "tile_overlap": "protocol"}
 
 
 def stamp(identity: Identity) -> str:
@@ -30,9 +32,11 @@ def stamp(identity: Identity) -> str:
 
 def check_same_run(folder: Path, before: Identity, identity: Identity, hint: str = "") -> None:
     """Refuse to resume with another dataset, model or setting."""
+    # A setting that is off is left out, as releases before it left it out.
+    off = {name: None for name, beside in _OPTIONAL.items() if beside in identity}
     changes = "; ".join(
         _DIGESTS.get(name) or f"{name} {before.get(name)}, not {now}"
-        for name, now in identity.items()
+        for name, now in {**off, **identity}.items()
         if before.get(name) != now
     )
     if changes:
@@ -71,14 +75,18 @@ class RunFolder:
             raise OutputError(f"{self.path} holds {kind}: choose another --output.")
         check_same_run(self.path, before, identity)
 
-    def begin(self, identity: Identity, dataset: Dataset, source: str, code: str = "") -> None:
+    def begin(self, identity: Identity, dataset: Dataset, source: str) -> None:
         record = {
             "version": VERSION,
             "source": source,
             "annotations": str(dataset.path and dataset.path.resolve()),
             "identity": identity,
-            "code": code,
         }
+        if self.record_file.exists():
+            try:
+                self.record()
+            except DatasetError:
+                set_aside(self.record_file, "is not a run's record")
         write_text(self.record_file, json.dumps(record, indent=1) + "\n")
 
     def outcomes(self, dataset: Dataset, identity: Identity) -> dict[int, Outcome]:
@@ -91,37 +99,23 @@ class RunFolder:
         return found
 
     @contextlib.contextmanager
-    def journal(self, process: int | None) -> Iterator[Callable[[str], None]]:
+    def journal(self, process: int | None) -> Iterator[Callable[[str], object]]:
         """Lock this process's file, and give a function that appends a line to it unbuffered."""
         part = self.path / f"predictions.part{process}.jsonl"
         path = self.predictions_file if process is None else part
-
-        def append(line: str) -> None:
-            data = line.encode()
-            try:
-                while data:
-                    data = data[file.write(data) :]
-            except OSError as error:
-                raise cannot_write(path, error) from error
-
         busy = f"Another command is writing to {self.path}: wait, or choose another --output."
-        with locked(path, busy), contextlib.ExitStack() as stack:
-            try:
-                file = stack.enter_context(path.open("ab", buffering=0))
-                file.truncate(path.read_bytes().rfind(b"\n") + 1)  # drop a line cut short
-            except OSError as error:
-                raise cannot_write(path, error) from error
-            yield append
+        with locked(path, busy), contextlib.closing(Journal(path)) as journal:
+            yield journal.append
 
     def merge(self, dataset: Dataset, outcomes: Mapping[int, Outcome], identity: Identity) -> None:
         """Leave a single file, in the order of the dataset."""
         run = stamp(identity)
         lines = (outcomes[p].to_line(dataset.samples[p], run) for p in sorted(outcomes))
         write_text(self.predictions_file, "".join(lines))
+        clear_leftovers(self.path, [self.record_file.name, self.predictions_file.name])
         for file in self._journals():
             if file != self.predictions_file:
                 file.unlink(missing_ok=True)
-                lock_file(file).unlink(missing_ok=True)
 
     def _journals(self) -> list[Path]:
         return sorted(
@@ -130,12 +124,11 @@ class RunFolder:
 
     def _lines(self, run: str) -> Iterator[tuple[Id, Outcome]]:
         for file in self._journals():
-            *whole, _cut_short = file.read_bytes().split(b"\n")
-            for number, line in enumerate(whole, 1):
+            for number, (_, line) in enumerate(read_journal(file), 1):
                 try:
-                    record = fields.mapping(json.loads(line), "the line")
+                    record = fields.mapping(line, "the line")
                     key, outcome = fields.key(record.get("id")), Outcome.from_record(record)
-                except (ValueError, RecursionError, fields.Invalid):
+                except fields.Invalid:
                     log.warning("Line %d of %s is damaged, and counts as unanswered.", number, file)
                     continue
                 if record.get("run") != run:

@@ -11,7 +11,6 @@ from la_jax.errors import DatasetError
 
 VERSION = 1  # of every file in a run's folder
 
-_SCORE_NOISE = 0.02
 _SAME_PLACE_TWICE = re.compile(r"(<box>(?:<\d+>){2,4}</box>)\1")
 
 
@@ -45,13 +44,6 @@ class Outcome:
     notes: tuple[str, ...] = ()
     error: str = ""  # why the sample could not be answered
 
-    def agrees_with(self, other: "Outcome") -> bool:
-        """The same answers, with scores that differ by no more than another CPU's rounding."""
-        return self.answers == other.answers and all(
-            abs(ours.confidence - theirs.confidence) < _SCORE_NOISE
-            for ours, theirs in zip(self.predictions, other.predictions, strict=False)
-        )
-
     def to_line(self, sample: Sample, run: str) -> str:
         predictions = [
             {"label": p.label, "box" if p.is_box else "point": p.place, "score": p.confidence}
@@ -76,7 +68,7 @@ class Outcome:
         check_version(record, "A line of predictions")
         notes = fields.optional_sequence(record, "notes")
         return cls(
-            tuple(map(_prediction, fields.sequence(record.get("predictions"), "predictions"))),
+            tuple(map(prediction_of, fields.sequence(record.get("predictions"), "predictions"))),
             tuple(map(_answer, fields.optional_sequence(record, "answers"))),
             fields.number(record.get("seconds", 0), "seconds"),
             int(fields.number(record.get("picture_bytes", 0), "picture_bytes")),
@@ -93,7 +85,7 @@ def check_version(record: dict[str, Any], subject: object) -> None:
         )
 
 
-def _prediction(value: Any) -> Prediction:
+def prediction_of(value: Any) -> Prediction:
     record = fields.mapping(value, "a prediction")
     return Prediction(
         fields.verbatim(record.get("label"), "label"),

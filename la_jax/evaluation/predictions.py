@@ -1,4 +1,4 @@
-"""Predictions made elsewhere: COCO results, the paper's JSONL, or another run's."""
+"""Predictions made elsewhere: detect's lines, COCO results, the paper's JSONL, or a run's."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -11,7 +11,8 @@ from la_jax.data.readers.fields import Findings, Invalid
 from la_jax.data.readers.json_file import Records, read_records
 from la_jax.data.readers.lines import paper_file_name, paper_sample
 from la_jax.errors import DatasetError
-from la_jax.evaluation.outcomes import Outcome, Prediction
+from la_jax.evaluation.outcomes import Outcome, Prediction, prediction_of
+from la_jax.processing.frames import frame_name
 
 _REMEDY = "Mend those, or give the annotations that the predictions were made for."
 
@@ -25,12 +26,15 @@ def read_predictions(path: Path, dataset: Dataset) -> list[Outcome]:
         found = _read_paper(records, dataset, problems)
     elif {"version", "predictions"} <= keys:
         found = _read_run(records, dataset, problems)
+    elif "image" in keys and keys & {"detections", "error"}:
+        found = _read_detections(records, dataset, problems)
     elif "image_id" in keys or not records:
         found = _read_results(records, dataset, problems)
     else:
         raise DatasetError(
             f"{path} holds no predictions: give a COCO results list (with image_id and bbox), "
-            "the paper's JSONL (with extracted_predictions) or a run's predictions.jsonl."
+            "the paper's JSONL (with extracted_predictions), detect's lines or a run's "
+            "predictions.jsonl."
         )
     problems.refuse_any(path, _REMEDY)
     return [found.get(position, Outcome()) for position in range(len(dataset))]
@@ -47,6 +51,66 @@ def _read_run(records: Records, dataset: Dataset, problems: Findings) -> dict[in
                 raise Invalid("the annotations have another image under this id")
             found[position] = outcome
     return found
+
+
+def _read_detections(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:
+    """A line belongs to the annotated image whose name shares the longest end with its path."""
+    by_end = defaultdict(list)
+    for name in dataset.pictures:
+        for end in _ends(name):
+            by_end[end].append(name)
+    chosen: dict[str, tuple[str, str, dict[str, Any]]] = {}  # by name: the path, place and line
+    for place, value in records:
+        with problems.at(place):
+            record = fields.mapping(value, "the record")
+            path = fields.text(fields.mapping(record.get("image"), "image").get("path"), "path")
+            path = (
+                frame_name(path, record["frame"]) if isinstance(record.get("frame"), int) else path
+            )
+            ends = _ends(path)
+            end = next((end for end in ends if end in by_end), "")
+            # One must be the other's end: trip/a.png is not home/a.png.
+            names = [name for name in by_end.get(end, ()) if end in (ends[0], _ends(name)[0])]
+            names = [name for name in names if _ends(name)[0] == end] or names
+            if len(names) != 1:
+                raise Invalid("no annotated image, or more than one, has this path")
+            if len(dataset.pictures[names[0]]) > 1:
+                raise Invalid("the image has several questions, and the line does not say which")
+            if chosen.setdefault(names[0], (path, place, record))[0] != path:
+                raise Invalid("another line with another path fits the same image")
+            chosen[names[0]] = path, place, record
+    found = {}
+    for name, (_, place, record) in chosen.items():
+        with problems.at(place):
+            (position,) = dataset.pictures[name]
+            found[position] = _detected(record, dataset.samples[position])
+    return found
+
+
+def _ends(path: str) -> list[str]:
+    """Longest first."""
+    parts = [part for part in fields.file_name(path, "path").split("/") if part not in ("", ".")]
+    return ["/".join(parts[start:]) for start in range(len(parts))] or [path]
+
+
+def _detected(record: dict[str, Any], sample: Sample) -> Outcome:
+    if "error" in record:
+        return Outcome(error=fields.text(record["error"], "error"))
+    size = fields.size(record["image"])
+    scale = (
+        [a / b for a, b in zip(sample.size, size, strict=True)] if sample.size and size else [1, 1]
+    )
+    found = (
+        prediction_of(each)
+        for kind in ("detections", "points")
+        for each in fields.optional_sequence(record, kind)
+    )
+    return Outcome(
+        tuple(
+            p._replace(place=tuple(x * scale[at % 2] for at, x in enumerate(p.place)))
+            for p in found
+        )
+    )
 
 
 def _read_results(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:

@@ -7,6 +7,7 @@ from la_jax import prompts
 from la_jax.config import Options, check_choice, check_count
 from la_jax.data.dataset import CLASS_TASKS, Dataset, Sample
 from la_jax.errors import OptionError
+from la_jax.processing.tiles import Tiling
 
 AskFor = Literal["present", "all"]
 Protocol = Literal["default", "paper"]
@@ -34,6 +35,7 @@ class Settings:
     ask_for: AskFor = "present"
     classes_per_query: int | None = None
     options: Options = field(default_factory=Options)
+    tiling: Tiling | None = None
 
     def __post_init__(self) -> None:
         check_choice("protocol", self.protocol, get_args(Protocol))
@@ -48,6 +50,8 @@ class Settings:
         protocol: Protocol = "default",
         ask_for: AskFor = "present",
         classes_per_query: int | None = None,
+        tile: int | tuple[int, int] | None = None,
+        tile_overlap: float | None = None,
         **options: Any,
     ) -> "Settings":
         """The protocol's decoding options for this dataset, overridden by those given."""
@@ -60,17 +64,26 @@ class Settings:
                 s.task == "gui" or s.from_coco for s in dataset.samples
             )
             options = _PAPER_SAMPLING | {"max_new_tokens": 4096 if short else 8192} | options
-        return cls(protocol, ask_for, classes_per_query, Options(**options))
+        return cls(
+            protocol, ask_for, classes_per_query, Options(**options), Tiling.of(tile, tile_overlap)
+        )
 
     def to_dict(self) -> dict[str, Any]:
-        values = asdict(self)
-        options = values.pop("options")
-        return values | options
+        own = {name: getattr(self, name) for name in ("protocol", "ask_for", "classes_per_query")}
+        return own | self.keywords()
+
+    def keywords(self) -> dict[str, Any]:
+        """For `Locator.ask_many`."""
+        tiles = self.tiling and {
+            "tile": list(self.tiling.size),
+            "tile_overlap": self.tiling.overlap,
+        }
+        return asdict(self.options) | (tiles or {})
 
     def departures(self, dataset: Dataset) -> list[str]:
         """The settings that are not the paper's. It sets no seed, so any will do."""
         paper = Settings.choose(dataset, "paper", seed=self.options.seed).to_dict()
-        return [name for name, value in self.to_dict().items() if value != paper[name]]
+        return [name for name, value in self.to_dict().items() if value != paper.get(name)]
 
 
 def questions(dataset: Dataset, sample: Sample, settings: Settings | None = None) -> list[Question]:

@@ -21,14 +21,11 @@ from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.predictions import read_predictions
 from la_jax.evaluation.processes import Processes
 from la_jax.evaluation.questions import Settings
-from la_jax.files import source_digest
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
 
 log = logging.getLogger("la_jax.evaluation")
-
-_ASKED_AGAIN = 3  # samples, when the source code has changed
 
 Progress = Callable[..., Iterable[Any]]  # called as tqdm is: (iterable, total=, unit=)
 
@@ -44,7 +41,8 @@ def evaluate(
 ) -> Evaluation:
     """Run a model on a dataset and score it. With `output`, keep the run there and resume it.
 
-    `settings` are `limit`, `protocol`, `ask_for`, `classes_per_query` and the fields of `Options`.
+    `settings` are `limit`, `protocol`, `ask_for`, `classes_per_query`, `tile`, `tile_overlap` and
+    the fields of `Options`.
     """
     run = Run(dataset, output, **settings)
     run.answer(locator, batch_size=batch_size, progress=progress)
@@ -168,6 +166,7 @@ class Run:
             "arithmetic": f"{language.backend} with {vision.backend} vision",
             "max_patches": vision.max_patches,
         }
+        self._identity |= {"max_side": vision.max_side} if vision.max_side else {}
         folder.check(self._identity)
         self._outcomes = folder.outcomes(self._whole, self._identity)
         changed = {
@@ -181,30 +180,7 @@ class Run:
                 f"{folder.path} holds answers about other images ({listed(list(changed))}): "
                 "give the same --images, or choose another --output."
             )
-        code = source_digest()
-        if self._outcomes and folder.record().get("code", code) != code:
-            self._check_same_answers(folder, locator)
-        folder.begin(self._identity, self._whole, self._source, code)
-
-    def _check_same_answers(self, folder: RunFolder, locator: "Locator") -> None:
-        """Only the answers tell an edit of la_jax's source from an upgrade, which must resume."""
-        stored = self._outcomes
-        usable = (p for p in stored if self._whole.samples[p].file_name in self._files)
-        chosen = sorted(usable, key=lambda p: -len(stored[p].predictions))[:_ASKED_AGAIN]
-        for position, outcome in ask_samples(
-            locator, self._whole, chosen, self._files, self._settings
-        ):
-            if stored[position].answers and not outcome.agrees_with(stored[position]):
-                raise OutputError(
-                    f"{folder.path} holds answers from other code, and sample "
-                    f"{self._whole.samples[position].id} now gets another: choose another --output."
-                )
-        log.warning(
-            "The model's source code has changed since %s was begun. Its answers are kept, because "
-            "%d came out the same again; to redo them all, choose another --output.",
-            folder.path,
-            len(chosen),
-        )
+        folder.begin(self._identity, self._whole, self._source)
 
 
 def _protect(folder: RunFolder, *inputs: Path | None) -> None:

@@ -54,7 +54,19 @@ def _run(model: LocateAnything, params: Params, stage: Stage, inputs: Any) -> Ma
         capture_intermediates=True,
         mutable=["intermediates", _ATTENTION],
     )
+    if len(state["intermediates"].get("language", {}).get("__call__", ())) > 1:
+        raise EditError(
+            "This step runs the language model more than once, so explain cannot tell which run "
+            "chose a token: use ask, or a mode whose step runs it once."
+        )
     return state
+
+
+def _is_inherited_call(module: nn.Module, method: Any) -> bool:
+    defining = [kind for kind in type(module).__mro__ if "__call__" in vars(kind)]
+    return any(
+        inspect.unwrap(vars(kind)["__call__"]) is inspect.unwrap(method) for kind in defining[1:]
+    )
 
 
 def _observer(during: Callable[..., tuple[Array, Weights]]) -> Interceptor:
@@ -62,6 +74,8 @@ def _observer(during: Callable[..., tuple[Array, Weights]]) -> Interceptor:
         module: nn.Module = context.module
         if not (isinstance(module, DotProductAttention) and context.method_name == "__call__"):
             return attend(*args, **kwargs)
+        if _is_inherited_call(module, context.orig_method.func):
+            return attend(*args, **kwargs)  # through `super()`, in a call that is being observed
         mixed, weights = during(module, attend, *_INPUTS.bind(module, *args, **kwargs).args[1:])
         module.sow(_ATTENTION, "weights", weights)
         return mixed
@@ -74,21 +88,27 @@ _compute = _observer(lambda module, *call: Computed.during(module.backend, *call
 
 
 def _by_layer(state: Mapping[str, Any]) -> dict[int, Weights]:
-    sown = flatten_dict(state.get(_ATTENTION, {}))
-    # A subclass that calls `super()` is seen twice, and its own call ends last.
-    return {int(path[1].rpartition("_")[2]): calls[-1] for path, calls in sown.items()}
+    found = {}
+    for path, calls in flatten_dict(state.get(_ATTENTION, {})).items():
+        if len(calls) > 1:
+            log.warning(
+                "%s runs %d times, and its maps show the last.", "/".join(path[:-1]), len(calls)
+            )
+        found[int(path[1].rpartition("_")[2])] = calls[-1]
+    return found
 
 
 @program(static=["stage", "tokens"], observer=_measure)
 def language_attention(
     model: LocateAnything, params: Params, stage: Stage, tokens: int | None, *inputs: Any
-) -> tuple[dict[int, Array], Array]:
-    """Each layer's weights for the stage's first few tokens, or all; and the last hidden states."""
+) -> tuple[dict[int, Array], dict[int, Array], Array]:
+    """For the stage's first few tokens or all: each layer's weights, whether they hold, and the
+    last hidden states."""
     state = _run(model, params, stage, inputs)
-    weights = {
-        at: each.of(jnp.arange(tokens or each.tokens)) for at, each in _by_layer(state).items()
-    }
-    return weights, state["intermediates"]["language"]["__call__"][-1][0]
+    layers = _by_layer(state)
+    weights = {at: each.of(jnp.arange(tokens or each.tokens)) for at, each in layers.items()}
+    hidden, _ = state["intermediates"]["language"]["__call__"][0]
+    return weights, {at: each.holds for at, each in layers.items()}, hidden
 
 
 def _vision_attention(
@@ -122,6 +142,16 @@ def for_each_layer(
             ", ".join(missing),
         )
     return [found.get(layer) for layer in layers]
+
+
+def warn_unless_weighted_sums(holds: Mapping[int, Array], tower: str) -> None:
+    if others := [str(layer) for layer, each in holds.items() if not each]:
+        log.warning(
+            "In layer %s of the %s, attention is no weighted sum of the values. "
+            "Its maps show only its derivative, and may be zero or negative.",
+            ", ".join(others),
+            tower,
+        )
 
 
 def on_host(array: Any) -> np.ndarray:

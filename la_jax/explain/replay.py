@@ -18,11 +18,13 @@ from la_jax.decoding.loop import next_step
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import BLOCK, STEP_SLOTS, Method, State
 from la_jax.decoding.steps import Step
-from la_jax.errors import LaJaxError
+from la_jax.errors import EditError, LaJaxError
 from la_jax.explain import capture
 from la_jax.explain.capture import Stage, on_host
 from la_jax.explain.tower import Tower
 from la_jax.model.composite import LocateAnything
+from la_jax.model.qwen2 import KVCache
+from la_jax.modes import SHIPPED_MODES
 from la_jax.ops.weights import Params
 from la_jax.processing.chat import query_ids
 from la_jax.prompts import Prompt
@@ -59,9 +61,10 @@ class Replay:
             engine.definition,
         )
         self.method, self.sampling = engine.method(options), Sampling.of(options)
-        self.states: list[
-            State
-        ] = []  # before each step; of the record, only the tokens past the end
+        # The state before each step, without its cache, and with only the draft for a record.
+        self.states: list[State] = []
+        self._is_custom = self.definition.is_edited or self.method.mode not in SHIPPED_MODES
+        self._checksum = 0
         answer = next(answer_all(engine, [(scene, prompt)], options, 1, watch=self._note))
         if isinstance(answer, LaJaxError):
             raise answer
@@ -96,7 +99,7 @@ class Replay:
         return stage, self.sampling, before.updated(cache=self._last.cache, record=record)
 
     def weights(self, source: Source) -> Float[np.ndarray, "layers heads keys"]:
-        """By the key's position. A block stands past its positions in the cache, so it is moved."""
+        """By the key's position. A block's slots lie past its positions, so they are shifted."""
         weights = self._trace(source.step).weights[:, :, source.first + source.offset]
         own_slot = int(self.states[source.step].cached) + source.first
         end = max(
@@ -120,9 +123,19 @@ class Replay:
         return weights[..., self.image_slots].mean(axis=2)
 
     def _note(self, state: State) -> None:
+        if self._is_custom:
+            self._check_cache_only_grew(state)
         self._last, seen = state, jax.tree.map(np.array, state.updated(cache=()))
         past_the_end = jax.tree.map(lambda x: x[seen.length :][:STEP_SLOTS].copy(), seen.record)
         self.states.append(seen.updated(record=past_the_end))
+
+    def _check_cache_only_grew(self, state: State) -> None:
+        if self.states and _checksum(state.cache, self.states[-1].cached) != self._checksum:
+            raise EditError(
+                "A step changed the cache before state.cached, so explain cannot run the earlier "
+                "steps again: use ask, or a step that only adds to the cache."
+            )
+        self._checksum = _checksum(state.cache, np.array(state.cached))
 
     def _trace(self, step: int) -> _Trace:
         if step not in self._traces:
@@ -133,9 +146,10 @@ class Replay:
         return self._traces[step]
 
     def _attention(self, stage: Stage, tokens: int | None, *inputs: Any) -> _Trace:
-        found, hidden = capture.language_attention(
+        found, holds, hidden = capture.language_attention(
             self.definition, self.params, stage, tokens, *inputs
         )
+        capture.warn_unless_weighted_sums(holds, "language model")
         layers = capture.for_each_layer(found, range(self.config.language.layers), "language model")
         blank = np.zeros_like(on_host(next(iter(found.values()))))
         weights = np.stack([blank if each is None else on_host(each) for each in layers])
@@ -155,6 +169,15 @@ class _StepStage:
 
     def __call__(self, model: LocateAnything, sampling: Sampling, state: State) -> None:
         self.step(model, self.method, sampling, state)
+
+
+@jax.jit
+def _checksum(cache: KVCache, end: Array) -> Array:
+    def of(x: Array) -> Array:
+        bits = jax.lax.bitcast_convert_type(x.astype(np.float32), np.uint32)
+        return bits.sum(where=(np.arange(len(x)) < end)[:, None, None])
+
+    return sum(map(of, jax.tree.leaves(cache)), start=jax.numpy.uint32(0))
 
 
 @program()

@@ -36,6 +36,9 @@ class Tower:
         found = run(capture.computed_vision_attention, layers)
         if edited := [layer for layer, weights in found.items() if not weights.holds]:
             found |= run(capture.measured_vision_attention, edited)
+            capture.warn_unless_weighted_sums(
+                {at: found[at].holds for at in edited}, "vision tower"
+            )
         return dict(zip(layers, capture.for_each_layer(found, layers, "vision tower"), strict=True))
 
 

@@ -23,9 +23,10 @@ Attend = Callable[[Array, Array, Array, Mask], Array]  # (queries, keys, values,
 
 @struct.dataclass
 class Measured:
-    """Holds for any attention. Each use costs a backward pass of it."""
+    """Holds for any weighted sum of the values. Each use costs a backward pass of it."""
 
     pull_back: Any
+    holds: Bool[Array, ""]
     shape: tuple[int, ...] = struct.field(pytree_node=False)  # of the queries
     kv_heads: int = struct.field(pytree_node=False)
 
@@ -41,14 +42,19 @@ class Measured:
             return attend(q, k, values.astype(v.dtype), mask).astype(jnp.float32)
 
         mixed, pull_back = jax.vjp(of_values, v.astype(jnp.float32))
-        return mixed, cls(pull_back, q.shape, k.shape[1])
+        # If mixed = W v, then mixed · mixed = (Wᵀ mixed) · v.
+        holds = _agree(jnp.vdot(pull_back(mixed)[0], v), jnp.vdot(mixed, mixed), 0.05)
+        return mixed, cls(pull_back, holds, q.shape, k.shape[1])
 
     @property
     def tokens(self) -> int:
         return self.shape[0]
 
     def of(self, tokens: Int[Array, " chosen"]) -> Float[Array, "heads chosen slots"]:
-        """The weights mix all channels alike, so each chosen query gets a channel of its own."""
+        """A gradient of 1 in one query's channel c puts its weights in channel c of the values'.
+
+        So one backward pass measures as many queries as a head has channels.
+        """
         (_, heads, size), group = self.shape, self.shape[1] // self.kv_heads
         channel = jnp.arange(len(tokens))[:, None] * group + jnp.arange(heads) % group
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
@@ -26,8 +26,12 @@ def recomputed(function: Callable[..., Any], *arguments: Any) -> Any:
     """
     # Traced now, because JAX runs the rule below later, when an interceptor may be active.
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    plain = jaxpr_as_fun(jaxpr)
-    ruled = jax.custom_jvp(lambda *leaves: plain(*leaves))
+    count = len(jaxpr.consts)  # what the function closes over is differentiated too
+
+    def plain(*leaves: Array) -> Arrays:
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, leaves[:count], *leaves[count:])
+
+    ruled = jax.custom_jvp(plain)
 
     @partial(ruled.defjvp, symbolic_zeros=True)
     def jvp(leaves: Arrays, tangents: Arrays) -> tuple[Any, Any]:
@@ -55,11 +59,16 @@ def recomputed(function: Callable[..., Any], *arguments: Any) -> Any:
             forward, backward, leaves, [tangents[at] for at in varied]
         )
 
-    return jax.tree.unflatten(jax.tree.structure(shapes), ruled(*jax.tree.leaves(arguments)))
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), ruled(*jaxpr.consts, *jax.tree.leaves(arguments))
+    )
 
 
 def _waiting_for(gradient: Array, values: Arrays) -> Arrays:
-    """The same values. Those of the gradient's shape now depend on it, and must wait their turn."""
+    """The same values, but with the layer's input made to depend on the gradient of its output.
+
+    XLA then cannot recompute the layer before the backward pass has reached it.
+    """
     never = jnp.isnan(gradient.ravel()[0])
     return [jnp.where(never, jnp.nan, x) if x.shape == gradient.shape else x for x in values]
 

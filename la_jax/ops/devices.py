@@ -1,11 +1,13 @@
 """Which devices run the model, and on which back end."""
 
 import logging
+import os
+from functools import cache
 
 import jax
 
 from la_jax.config import Backend, Config, Precision, check_choice
-from la_jax.errors import OptionError, install_extra
+from la_jax.errors import LaJaxError, OptionError, install_extra
 from la_jax.ops import cudnn, native
 
 log = logging.getLogger(__name__)
@@ -15,6 +17,7 @@ Devices = tuple[jax.Device, ...]
 
 def find_devices(name: str | jax.Device) -> Devices:
     """This process's devices for `auto`, `cpu`, `gpu`, or one of them, as in `gpu:1`."""
+    refuse_forked_child()
     if isinstance(name, jax.Device):
         return (name,)
     platform, _, number = str(name).lower().replace("cuda", "gpu").partition(":")
@@ -28,6 +31,20 @@ def find_devices(name: str | jax.Device) -> Devices:
         return tuple(devices)
     check_choice("the device's number", number, tuple(map(str, range(len(devices)))))
     return (devices[int(number)],)
+
+
+def refuse_forked_child() -> None:
+    """A forked child has none of JAX's threads, and would wait for them for ever."""
+    if os.getpid() != _process_that_started_jax():
+        raise LaJaxError(
+            "JAX cannot run in a process that was forked after it started: "
+            'use multiprocessing.get_context("spawn"), and load the model in the child.'
+        )
+
+
+@cache
+def _process_that_started_jax() -> int:
+    return os.getpid()
 
 
 def choose_backends(

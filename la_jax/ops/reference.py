@@ -68,7 +68,10 @@ def attention_weights(
     mask: SpanMask,
     dtype: Any = jnp.float32,
 ) -> Float[Array, "heads tokens slots"]:
-    """It may get any subset of the tokens and heads, so tell a token's place from its mask."""
+    """It is called on tiles of the tokens and the heads, so an index here says nothing of either.
+
+    A formula that needs them, as ALiBi does, belongs in the model's `DotProductAttention`.
+    """
     grouped = rearrange(queries, "t (kv g) d -> t kv g d", kv=keys.shape[1])
     scores = contract("tkgd,skd->kgts", grouped, keys, dtype) * queries.shape[-1] ** -0.5
     seen = dense_mask(mask, len(queries), len(keys))

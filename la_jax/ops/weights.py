@@ -80,6 +80,10 @@ def unpack(params: Any, dtype: Any = jnp.float32) -> Any:
     )
 
 
+def is_finite(weight: Weight) -> bool:
+    return bool(jnp.isfinite(unpack(weight, jnp.bfloat16)).all())
+
+
 def _is_wrapped(leaf: Any) -> bool:
     return isinstance(leaf, Packed | Adapted)
 

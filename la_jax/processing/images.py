@@ -1,95 +1,167 @@
-"""Finding and reading images, however they were saved: always upright 8-bit RGB."""
+"""Reading images, however they were saved: always upright 8-bit RGB."""
 
+import contextlib
 import functools
+import io
+import logging
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from la_jax import demo
 from la_jax.errors import ImageError, install_extra
+from la_jax.processing import colours
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """An image that has been read, and where it is from. A `Locator` takes it as an image."""
+
+    image: Image.Image
+    path: str | None = None
+    number: int | None = None  # from 0, in a video or a file of several pages
+    time: float | None = None  # seconds into a video
+
+
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | bytes | IO[bytes] | Frame
 
 MAX_PIXELS = 175_000_000  # just under the size that Pillow takes for a decompression bomb
 
-# What counts as an image inside a folder. A file named outright is judged by its content.
-SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
-    | {".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)
-
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_PAGED = ("TIFF", "GIF", "WEBP", "PNG", "AVIF")  # a phone's JPEG has further frames, but no pages
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 # Pillow's decoders report a damaged file with any of these. They also allocate what it claims.
 _DAMAGE = (
     *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error),
-    MemoryError,
+    *(IndexError, MemoryError),
 )
 
 
-def read_image(image: ImageLike) -> Image.Image:
-    """A path, a Pillow image or an array as a new, upright RGB image. Transparency turns white."""
-    if isinstance(image, str | os.PathLike):
-        return _read_file(demo.resolve(image, demo.SAMPLE))
+class _Truncated(ImageError):
+    """A file whose last part is missing."""
+
+
+def read_image(image: ImageLike, allow_truncated: bool = False) -> Image.Image:
+    """Any `ImageLike` as a new, upright RGB image. Transparency turns white."""
+    if isinstance(image, Frame):
+        image = image.image
     if isinstance(image, Image.Image):
         return _decode(image, "The image")
     if hasattr(image, "__array__"):
-        return _decode(_from_array(np.asarray(image)), "The image")
-    kind = type(image).__name__
-    raise ImageError(f"A {kind} is not an image: give a path, a Pillow image or an array.")
+        array = np.asarray(image)
+        if array.size > 4 * MAX_PIXELS or (array.ndim == 2 and array.size > MAX_PIXELS):
+            raise _too_large("The array")
+        return _decode(colours.from_array(array), "The image")
+    with open_pages(image, allow_truncated) as pages:
+        if pages.count > 1:
+            log.warning(
+                "%s has %d pages or frames, and only the first is read: for each, give "
+                "--all-frames (la_jax.read_frames in Python).",
+                pages.name,
+                pages.count,
+            )
+        return pages.read(0)
 
 
 def path_of(image: object) -> str | None:
+    if isinstance(image, Frame):
+        return image.path
     return os.fspath(image) if isinstance(image, str | os.PathLike) else None
 
 
-def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """`paths`, with each folder replaced by the images in and below it, in order of name."""
-    found = []
-    for given in paths:
-        path = demo.resolve(given, demo.SAMPLE)
-        if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
-            found.append(path)
-        elif inside := _images_below(path):
-            found += inside
-        else:
-            raise ImageError(f"{path} holds no images: give a folder of JPEGs, PNGs or such.")
-    return found
+class Pages:
+    """The images of one open file."""
+
+    def __init__(self, file: IO[bytes], name: str, allow_truncated: bool) -> None:
+        self.name, self._file, self._allow_truncated = name, file, allow_truncated
+        self._image, self.count = self._open(file), 1
+        with contextlib.suppress(*_DAMAGE):  # the first page may be whole all the same
+            if self._image.format in _PAGED:
+                self.count = getattr(self._image, "n_frames", 1)
+        if self.count == 1:
+            self._image = self._open(file)  # counting may have moved it
+
+    def read(self, page: int) -> Image.Image:
+        image = self._image
+        try:
+            image.seek(page)
+            if image.width * image.height <= MAX_PIXELS:
+                image = colours.with_all_bits(image, lambda: self._open(self._file, page))
+            return _decode(image, self.name)
+        except _DAMAGE as error:
+            refusal = _damaged(self.name, error)
+        except _Truncated as error:
+            refusal = error
+        if not (isinstance(refusal, _Truncated) and self._allow_truncated):
+            raise refusal
+        log.warning("%s ends too soon, so a part of it may be blank.", self.name)
+        return _decode(self._as_far_as_it_goes(page), self.name)
+
+    def _as_far_as_it_goes(self, page: int) -> Image.Image:
+        """Pillow's own switch for this would hold for every thread of the process."""
+        self._file.seek(0)
+        data = self._file.read()
+        image = self._open(io.BytesIO(data + _JPEG_END * data.startswith(_JPEG_START)), page)
+        with contextlib.suppress(*_DAMAGE):
+            image.load()
+        image.tile = []  # type: ignore[attr-defined]
+        return image
+
+    def _open(self, file: IO[bytes], page: int = 0) -> Image.Image:
+        try:
+            image = Image.open(file, formats=_formats())
+            image.seek(page)
+        except Image.DecompressionBombError as error:
+            raise _too_large(self.name) from error
+        except UnidentifiedImageError as error:
+            file.seek(0)
+            raise ImageError(f"{self.name} {_diagnose(file.read(64))}.") from error
+        except _DAMAGE as error:
+            raise ImageError(_damage_message(self.name, error)) from error
+        return image
 
 
-def _images_below(folder: Path) -> list[Path]:
-    # Hidden names include the "._photo.jpg" companions that macOS leaves in archives.
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    )
-
-
-def _read_file(path: Path) -> Image.Image:
-    try:
-        with Image.open(path, formats=_formats()) as image:
-            return _decode(image, str(path))
-    except Image.DecompressionBombError as error:
-        raise _too_large(str(path)) from error
-    except UnidentifiedImageError as error:
-        raise ImageError(f"{path} {_diagnose(path)}.") from error
-    except _DAMAGE as error:
-        if cause := getattr(error, "strerror", None):
-            raise ImageError(f"Cannot open {path} ({cause}): name an image file.") from error
-        raise _damaged(str(path), error) from error
+@contextlib.contextmanager
+def open_pages(source: object, allow_truncated: bool = False) -> Iterator[Pages]:
+    """Open a path, the bytes of a file, or a binary file object."""
+    with contextlib.ExitStack() as stack:
+        name, file = "The image", source
+        try:
+            if isinstance(source, str | os.PathLike):
+                name = str(demo.resolve(source, demo.SAMPLE))
+                file = stack.enter_context(Path(name).open("rb"))
+            elif isinstance(source, bytes | bytearray | memoryview):
+                file = io.BytesIO(source)
+            if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
+                raise ImageError(
+                    f"A {type(source).__name__} is not an image: give a path, a Pillow image, "
+                    "an array, bytes or a binary file."
+                )
+            is_seekable = getattr(file, "seekable", bool)()
+            seekable: Any = file if is_seekable else io.BytesIO(file.read())
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise ImageError(f"Cannot open {name} ({cause}): name an image file.") from error
+        yield Pages(seekable, name, allow_truncated)
 
 
 @functools.cache
 def _formats() -> list[str]:
     """Every format that Pillow knows but PostScript, which it would hand to Ghostscript to run."""
     Image.init()
+    # By default a colour profile or an editor's history of over 1 MB makes a PNG unreadable.
+    PngImagePlugin.MAX_TEXT_CHUNK = max(
+        PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
+    )
     try:
         import pillow_heif
     except ImportError:
@@ -99,18 +171,14 @@ def _formats() -> list[str]:
     return [name for name in Image.ID if name != "EPS"]
 
 
-def _diagnose(path: Path) -> str:
-    head = None
-    if path.is_file():  # a pipe cannot be read a second time
-        with path.open("rb") as file:
-            head = file.read(64)
+def _diagnose(head: bytes) -> str:
     if head == b"":
         return "is empty: copy or download it again"
-    if head and head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
+    if head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and "HEIF" not in _formats():
         return f"is a HEIC image: {install_extra('heic')}"
-    if head and head.startswith(b"version https://git-lfs"):
+    if head.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not an image: fetch it with git lfs pull"
-    if head and head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+    if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         return "is a web page, not an image: download the image itself"
     return "is not an image in a known format: save it as JPEG or PNG"
 
@@ -122,7 +190,7 @@ def _decode(image: Image.Image, name: str) -> Image.Image:
         raise ImageError(f"{name} has no pixels: give one of at least 1x1.")
     try:
         image.load()
-        rgb = _to_rgb(image, name)
+        rgb = colours.to_rgb(image, name)
     except _DAMAGE as error:
         raise _damaged(name, error) from error
     rgb.info = {}  # with its orientation left in, a second reading would turn it again
@@ -148,58 +216,20 @@ def oriented(image: Image.Image, orientation: int) -> Image.Image:
     return turned
 
 
-def _to_rgb(image: Image.Image, name: str) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255, not scale them
-        values = np.asarray(image)
-        grey = _to_bytes(values, name, _white_level(image.mode, values))
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _white_level(mode: str, values: np.ndarray) -> int:
-    """16-bit grey has a fixed range. 32-bit pixels have none, so take a usual one that fits."""
-    usual = {"F": (1, 255), "I": (255,)}.get(mode, ())
-    return next((white for white in usual if values.max() <= white), 65535)
-
-
-def _from_array(array: np.ndarray) -> Image.Image:
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
-    has_channels = array.ndim == 3 and array.shape[2] in (3, 4)
-    if not (array.ndim == 2 or has_channels) or not array.size or array.dtype.kind not in "buif":
-        raise ImageError(
-            f"An array of {array.dtype} with shape {array.shape} is not an image: "
-            "give numbers laid out as (height, width) or (height, width, 3 or 4)."
-        )
-    if array.shape[0] * array.shape[1] > MAX_PIXELS:
-        raise _too_large("The array")
-    if array.dtype != np.uint8:
-        white = 1 if array.dtype.kind in "bf" else 65535 if array.dtype == np.uint16 else 255
-        array = _to_bytes(array, "The array", white)
-    return Image.fromarray(array)
-
-
-def _to_bytes(values: np.ndarray, name: str, white: int) -> np.ndarray:
-    scaled = np.rint(values.astype(np.float32) * (255 / white))
-    if not (scaled.min() >= 0 and scaled.max() <= 255):  # written so that NaN fails too
-        raise ImageError(
-            f"{name} holds {values.dtype} values from {values.min()} to {values.max()}: "
-            f"scale them to lie between 0 and {white}."
-        )
-    return scaled.astype(np.uint8)
-
-
 def _too_large(name: str) -> ImageError:
     return ImageError(f"{name} has over {MAX_PIXELS // 10**6} million pixels: shrink or tile it.")
 
 
 def _damaged(name: str, error: Exception) -> ImageError:
+    if "truncated" in str(error).lower():
+        return _Truncated(
+            f"{name} is damaged (its end is missing): copy it again, or read what there is "
+            "with --allow-truncated."
+        )
+    return ImageError(_damage_message(name, error))
+
+
+def _damage_message(name: str, error: Exception) -> str:
     if isinstance(error, MemoryError):
-        return ImageError(f"{name} is damaged or does not fit in memory: save a smaller copy.")
-    cause = " ".join(str(error).split())
-    return ImageError(f"{name} is damaged ({cause}): copy or save it again.")
+        return f"{name} is damaged or does not fit in memory: save a smaller copy."
+    return f"{name} is damaged ({' '.join(str(error).split())}): copy or save it again."

@@ -31,6 +31,10 @@ def resized_size(width: int, height: int, config: VisionConfig) -> tuple[int, in
     return across, down
 
 
+def shrink_factor(width: int, height: int, config: VisionConfig) -> float:
+    return max(_shrunk_size(width, height, config)) / max(width, height)
+
+
 def to_pixels(image: Image.Image, config: VisionConfig) -> np.ndarray:
     """An RGB image, resized and normalised: float32 of shape (height, width, 3)."""
     final = resized_size(*image.size, config)
@@ -57,7 +61,7 @@ def patch_grid(pixels: AnyArray, config: VisionConfig) -> tuple[int, int]:
 
 def _shrunk_size(width: int, height: int, config: VisionConfig) -> tuple[int, int]:
     patches = (width // config.patch_size) * (height // config.patch_size)
-    if patches <= config.max_patches:
-        return width, height
-    scale = math.sqrt(config.max_patches / patches)
+    scale = math.sqrt(config.max_patches / patches) if patches > config.max_patches else 1
+    if config.max_side and config.max_side < scale * (side := max(width, height)):
+        return max(1, width * config.max_side // side), max(1, height * config.max_side // side)
     return max(1, int(width * scale)), max(1, int(height * scale))

@@ -1,5 +1,6 @@
 """Qwen2's byte-level BPE, with a say in which added tokens count as markup."""
 
+import itertools
 import json
 import re
 import threading
@@ -27,6 +28,7 @@ _BYTE_LEVEL = {
 }
 
 _SHORT_TEXT = 1000  # bytes
+_MOST_SMALL_BUILDS = 200  # by then, building the whole BPE would have been as quick
 _BUILDING = threading.Lock()
 
 
@@ -44,6 +46,7 @@ class Tokenizer:
         self.merges = tuple(merges)
         self.added = frozenset(added)
         self._added_ids = {self.tokens[index]: index for index in self.added}
+        self._small_builds = itertools.count()
 
     def encode(self, text: str, markup: Collection[str] | None = None) -> list[int]:
         """Added tokens in `markup` (by default all) become one id each; the rest stay text."""
@@ -78,7 +81,7 @@ class Tokenizer:
             spelled = _spell_bytes(text)
         except UnicodeEncodeError as error:
             raise PromptError(f"{text[:60]!r} is not valid Unicode: give it as UTF-8.") from error
-        if len(spelled) > _SHORT_TEXT:
+        if len(spelled) > _SHORT_TEXT or next(self._small_builds) >= _MOST_SMALL_BUILDS:
             with _BUILDING:
                 bpe = self._whole_bpe
             return bpe(text)

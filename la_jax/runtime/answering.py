@@ -106,7 +106,7 @@ def _start(engine: Engine, questions: list[Question], options: Options) -> Itera
         return [started for group in groups for started in group]
 
 
-def _decode(engine: Engine, batch: Batch[_Job]) -> dict[int, Answer]:
+def _decode(engine: Engine, batch: Batch[_Job]) -> dict[int, Answer | LaJaxError]:
     jobs, began = list(batch.owners.values()), time.perf_counter()
     finished = batch.advance()
     share = (time.perf_counter() - began) / len(jobs)  # so that all answers' timings add up
@@ -115,7 +115,9 @@ def _decode(engine: Engine, batch: Batch[_Job]) -> dict[int, Answer]:
     return {job.number: _answer(engine, job, state) for job, state in finished}
 
 
-def _answer(engine: Engine, job: _Job, state: State) -> Answer:
+def _answer(engine: Engine, job: _Job, state: State) -> Answer | LaJaxError:
+    if state.stop == Stop.NOT_FINITE:
+        return engine.why_not_finite()
     record = jax.tree.map(lambda field: field[: state.length], state.record)
     first = int(state.prompt_length)
     result = parse_answer(

@@ -5,6 +5,7 @@ a program belongs to a `Definition`. Unedited models of one configuration share 
 model has its own, which goes away with it.
 """
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,9 +16,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from la_jax import edits
+from la_jax import edits, shipped
 from la_jax.errors import EditError
 from la_jax.model.composite import LocateAnything
+from la_jax.ops.devices import refuse_forked_child
+
+log = logging.getLogger(__name__)
 
 Interceptor = Callable[..., Any]  # as `flax.linen.intercept_methods` takes it
 
@@ -28,7 +32,7 @@ class Definition:
     def __init__(self, model: LocateAnything, interceptors: Sequence[Interceptor]) -> None:
         self.model, self.interceptors = model, tuple(interceptors)
         self._edits = self._read_edits()
-        self.is_edited = bool(self._edits)
+        self.is_edited = bool(self._edits) or shipped.IS_EDITED
         self._jitted: dict[Program, Any] = {}
         self._tracing = threading.RLock()
 
@@ -44,6 +48,10 @@ class Definition:
             raise EditError(
                 f"A Locator never calls {type(model).__name__}.__call__: "
                 "change setup, encode_image, embed or prefill instead."
+            )
+        for name, module in edits.missed_by_patches():
+            log.warning(
+                "%s is patched, but %s has imported the original: patch it there.", name, module
             )
         definition = Definition(model, interceptors)
         return definition if definition.is_edited else _unedited(model)
@@ -76,7 +84,9 @@ class Definition:
                 return program.function(self.model, *arguments)
             finally:
                 if self.is_edited:
-                    self._edits = self._read_edits()  # an edit may keep notes of its own
+                    self._edits = (
+                        self._read_edits()
+                    )  # a hook that records has changed its own state
 
     def _read_edits(self) -> list[Any]:
         subclass = [type(self.model)] if type(self.model) is not LocateAnything else []
@@ -98,6 +108,7 @@ class Program:
     observer: Interceptor | None  # runs outside the definition's interceptors, to see their effect
 
     def __call__(self, definition: Definition, *arguments: Any) -> Any:
+        refuse_forked_child()
         refuse_outer_interceptors()
         return definition.jitted(self)(*arguments)
 

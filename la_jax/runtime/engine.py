@@ -1,5 +1,6 @@
 """One version of a model on its devices, and the stages before decoding: an image, then a query."""
 
+import logging
 import time
 from dataclasses import replace
 from functools import cached_property
@@ -7,24 +8,28 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from PIL import Image
 
-from la_jax.config import Options, Template
+from la_jax.checkpoints.names import tensor_table
+from la_jax.config import Config, Options, Template
 from la_jax.decoding.state import Method, State
-from la_jax.errors import OptionError
+from la_jax.errors import CheckpointError, LaJaxError, OptionError
 from la_jax.modes import MODES
 from la_jax.ops.devices import Devices
-from la_jax.ops.weights import Params
+from la_jax.ops.weights import Params, is_finite
 from la_jax.processing.chat import prefix_ids
 from la_jax.processing.inputs import check_fits
 from la_jax.processing.patches import to_patches, to_pixels
 from la_jax.processing.tokenizer import Tokenizer
 from la_jax.runtime import buckets, programs
 from la_jax.runtime.definition import Definition
-from la_jax.runtime.estimates import warn_if_slow
+from la_jax.runtime.estimates import warn_if_shrunk, warn_if_slow
 from la_jax.runtime.scene import Maker, Scene
 from la_jax.runtime.snapshot import Snapshot, frozen_copy
+
+log = logging.getLogger(__name__)
 
 
 class Patches(NamedTuple):
@@ -37,7 +42,7 @@ class Patches(NamedTuple):
 
 
 class Engine:
-    """It never changes. After an edit, the Locator that `owner` stands for makes a new one."""
+    """It never changes: after an edit, a Locator makes a new one. `owner` marks that Locator."""
 
     def __init__(
         self,
@@ -51,7 +56,9 @@ class Engine:
         self.tokenizer, self.devices = tokenizer, devices
         self.params, self._source = frozen_copy(params, devices[0]), Snapshot(params)
         self._copies = {devices[0]: self.params}
-        self._maker = Maker(owner, version=object())
+        if not definition.is_edited:  # an edit may bring parameters of its own
+            _warn_of_unread(self.params, self.config)
+        self._maker, self._told_of_shrinking = Maker(owner, version=object()), False
 
     def up_to_date(self, params: Params) -> "Engine":
         """This engine, or a new one if the parameters or the code have been edited."""
@@ -95,6 +102,8 @@ class Engine:
         image, path, values, grid = patches
         check_fits(self.config, len(self.prefix_ids(grid, template)))
         warn_if_slow(self.config, grid, device)
+        if not self._told_of_shrinking:
+            self._told_of_shrinking = warn_if_shrunk(self.config, image.size)
         began = time.perf_counter()
         tokens = programs.encode_image(
             self.definition, self.params_on(device), values, np.array(grid)
@@ -130,6 +139,22 @@ class Engine:
         )
         return state.updated(cache=cache)
 
+    def why_not_finite(self) -> LaJaxError:
+        if self._damaged_weight:
+            return CheckpointError(
+                f"The model's logits are not finite, because {self._damaged_weight} holds NaN or "
+                "infinity: download, convert or train the model again."
+            )
+        return LaJaxError(
+            "The model's logits are not finite, though its weights are: "
+            "check any edit to the model, or try --precision exact."
+        )
+
+    @cached_property
+    def _damaged_weight(self) -> str | None:
+        weights = flatten_dict(self.params, sep="/")
+        return next((path for path, weight in weights.items() if not is_finite(weight)), None)
+
     def prefix_ids(self, grid: tuple[int, int], template: Template) -> list[int]:
         return prefix_ids(self.tokenizer, self.config.vision.image_tokens(grid), template)
 
@@ -155,6 +180,14 @@ class Engine:
         cache = programs.prefill_image(self.definition, params, *self.image_inputs(scene))
         timings = scene.timings | {"prefill": _seconds_for(cache, began)}
         return replace(scene, timings=timings, _cache=cache)
+
+
+def _warn_of_unread(params: Params, config: Config) -> None:
+    if unread := flatten_dict(params, sep="/").keys() - {
+        entry.path for entry in tensor_table(config)
+    }:
+        more = f" or {len(unread) - 1} more" if len(unread) > 1 else ""
+        log.warning("The model never reads the parameter %s%s.", min(unread), more)
 
 
 def _seconds_for(arrays: object, began: float) -> float:

@@ -1,4 +1,4 @@
-"""How much arithmetic an image takes, so that nobody waits for minutes unwarned."""
+"""Warnings about large images: that one will take minutes, or has lost its small objects."""
 
 import logging
 from functools import cache
@@ -6,6 +6,7 @@ from functools import cache
 import jax
 
 from la_jax.config import Config
+from la_jax.processing.patches import shrink_factor
 from la_jax.runtime.settings import cores
 
 log = logging.getLogger(__name__)
@@ -40,11 +41,22 @@ def warn_if_slow(config: Config, grid: tuple[int, int], device: jax.Device) -> N
         _warn_once(patches, round(seconds / 60))
 
 
+def warn_if_shrunk(config: Config, size: tuple[int, int]) -> bool:
+    if is_shrunk := (factor := shrink_factor(*size, config.vision)) <= 0.5:
+        log.warning(
+            "An image of %dx%d is shrunk to %.0f%% of its side, so small objects may be missed. "
+            "To find them, give --tile WxH (tile in Python).",
+            *size,
+            100 * factor,
+        )
+    return is_shrunk
+
+
 @cache
 def _warn_once(patches: int, minutes: int) -> None:
     log.warning(
         "An image of %s patches takes about %d minutes on this CPU. To shrink it first, "
-        "give --max-patches %d or less (max_patches in Python).",
+        "give --max-patches %d or less (max_patches in Python), or --max-side.",
         f"{patches:,}",
         minutes,
         min(_QUICK_PATCHES, patches // 2),

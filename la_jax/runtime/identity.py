@@ -3,29 +3,33 @@
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
+from la_jax import shipped
 from la_jax.config import Options
 from la_jax.decoding.generate import generate_with
 from la_jax.files import content_digest
-from la_jax.modes import MODES, SHIPPED_MODES
-from la_jax.ops.weights import Packed
+from la_jax.model.composite import LocateAnything
+from la_jax.modes import MODES, SHIPPED_MODES, Mode
+from la_jax.ops.weights import Packed, Params
 from la_jax.runtime.definition import program
 from la_jax.runtime.engine import Engine
 
-_generate = program(static=["options"])(generate_with)
-
 
 def model_digest(engine: Engine, files: Sequence[Path], options: Options) -> str:
-    """Of the weights, and of any edit to the code that was made in this process.
+    """Of the weights, and of any edit to the code. An upgrade of la_jax does not change it.
 
     `files` must hold the engine's parameters. They count by content, so they may be moved.
     """
     weights = content_digest(files) if files else _params_digest(engine)
     if engine.definition.is_edited or MODES[options.mode] not in SHIPPED_MODES:
-        return hashlib.sha256((weights + _program_text(engine, options)).encode()).hexdigest()
+        source = shipped.SOURCE * shipped.IS_EDITED  # the host's share is in no program
+        return hashlib.sha256(
+            (weights + source + _program_text(engine, options)).encode()
+        ).hexdigest()
     return weights
 
 
@@ -42,4 +46,13 @@ def _program_text(engine: Engine, options: Options) -> str:
     """The whole job as XLA gets it, which holds every edit and every value that an edit reads."""
     side = engine.config.vision.patch_size * engine.config.vision.merge_size
     inputs = np.zeros((side, side, 3), np.float32), np.zeros(8, np.int32)
-    return engine.definition.jitted(_generate).lower(engine.params, *inputs, options).as_text()
+    jitted = engine.definition.jitted(_generate)
+    return jitted.lower(engine.params, options, MODES[options.mode], *inputs).as_text()
+
+
+@program(static=["options", "_mode"])
+def _generate(
+    model: LocateAnything, params: Params, options: Options, _mode: Mode, *inputs: Any
+) -> Any:
+    """The mode is an argument because its name may come to mean another."""
+    return generate_with(model, params, inputs[0], inputs[1], options)

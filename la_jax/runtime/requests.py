@@ -1,5 +1,7 @@
 """Taking in questions a little ahead of the model, and reading their images meanwhile."""
 
+import os
+import sys
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,11 +10,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
+from PIL import Image
 
 from la_jax.config import Template, check_count
 from la_jax.errors import LaJaxError, OptionError
 from la_jax.processing.chat import query_ids
-from la_jax.processing.images import ImageLike, path_of, read_image
+from la_jax.processing.images import Frame, ImageLike, path_of, read_image
 from la_jax.processing.inputs import check_fits
 from la_jax.prompts import Prompt
 from la_jax.runtime.engine import Engine, Patches
@@ -83,18 +86,16 @@ class RequestQueue:
         return taken
 
     def close(self) -> None:
-        self._readers.shutdown(wait=False, cancel_futures=True)
+        if not sys.is_finalizing():  # by then the threads have ended, and their module is gone
+            self._readers.shutdown(wait=False, cancel_futures=True)
 
     def _question(self, number: int, item: Any) -> Question:
-        if not isinstance(item, tuple | list) or len(item) not in (2, 3):
-            raise OptionError(f"Item {number} is no pair: give each as (image, prompt).")
-        image, prompt, index = item[0], item[1], item[2] if len(item) == 3 else number
-        check_count("An item's index", index, least=0)
+        image, prompt, index = checked_item(number, item)
         return Question(number, self._subject(image), prompt, index)
 
     def _subject(self, image: Any) -> Subject:
         path = path_of(image)
-        if path is None and not isinstance(image, Scene):
+        if not isinstance(image, str | os.PathLike | Scene | Frame):
             try:
                 # Copied now and compared by content: a video reader may reuse its one buffer.
                 image = read_image(image)
@@ -109,4 +110,20 @@ class RequestQueue:
         return self._latest
 
     def _patches(self, image: Any, path: str | None) -> Patches:
-        return self._engine.patches_of(image if path is None else read_image(image), path)
+        return self._engine.patches_of(
+            image if isinstance(image, Image.Image) else read_image(image), path
+        )
+
+
+def checked_item(number: int, item: Any) -> tuple[Any, Prompt, int]:
+    """The image, the prompt and the index for sampling."""
+    if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+        raise OptionError(f"Item {number} is no pair: give each as (image, prompt).")
+    index = item[2] if len(item) == 3 else number
+    check_count("An item's index", index, least=0)
+    return item[0], item[1], index
+
+
+def derived_index(index: int, part: int) -> int:
+    """An index for sampling that belongs to one tile or frame of an item."""
+    return (index + 1_000_003 * part) % 2**31

@@ -10,8 +10,7 @@ from la_jax.data.readers.conversations import Conversations
 from la_jax.evaluation.questions import questions
 from la_jax.processing.chat import answer_ids
 from la_jax.processing.tokenizer import Tokenizer
-from la_jax.prompts import COORDINATE_SCALE, Prompt
-from la_jax.result import label_key
+from la_jax.prompts import COORDINATE_SCALE, Prompt, label_key
 from la_jax.training.recipe import Recipe
 
 

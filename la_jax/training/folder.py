@@ -54,7 +54,7 @@ class RunFolder:
         if not self._marker.exists() and any(self.path.glob("[!.]*")):
             raise OutputError(f"{self.path} holds other files: choose a new folder as --output.")
         busy = f"Another command is training in {self.path}: wait, or choose another --output."
-        with locked(self.path, busy):
+        with locked(self._marker, busy):
             yield
 
     def check(self, identity: Identity) -> None:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import Hidden
+from la_jax.ops.repeating import recomputing_layers
 from la_jax.ops.weights import Params
 from la_jax.training.sequence import NO_TARGET, TrainingSequence
 
@@ -31,7 +32,8 @@ def summed_loss(model: LocateAnything, params: Params, batch: Batch) -> Float[Ar
         x = bound.embed(sequence.token_ids, bound.encode_image(patches, grid))
         return bound.language(x, None, 0, sequence.positions, sequence.mask)[0]
 
-    hidden = jax.vmap(read)(*jax.tree.map(jnp.asarray, batch))
+    with recomputing_layers():
+        hidden = jax.vmap(read)(*jax.tree.map(jnp.asarray, batch))
     targets = jnp.ravel(batch.sequence.targets)
     return _cross_entropy(model, params, hidden.reshape(len(targets), -1), targets)
 

@@ -49,6 +49,7 @@ def train(
     vision_precision: Precision | None = None,
     device: "str | jax.Device" = "auto",
     max_patches: int | None = None,
+    max_side: int | None = None,
 ) -> "Locator":
     """Fine-tune `model` in the folder `output`, or resume the run there; give the tuned model.
 
@@ -85,11 +86,12 @@ def train(
         from la_jax.training.trainer import Trainer
 
         base, config, devices = open_model(
-            model, mmproj, revision, precision, vision_precision, device, max_patches
+            model, mmproj, revision, precision, vision_precision, device, max_patches, max_side
         )
         keep_compiled_programs()
         record = finetuned.describe_base(base, model, mmproj, folder.path)
         identity |= {"model": record["digest"], "max_patches": config.vision.max_patches}
+        identity |= {"max_side": config.vision.max_side} if max_side else {}
         folder.check(identity)
         loader = Loader(dataset, files, config, base.tokenizer, recipe)
         trainer = Trainer(base, loader, devices, folder)

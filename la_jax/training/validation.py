@@ -33,7 +33,10 @@ def hold_out(dataset: Dataset, images: int | None) -> tuple[Dataset, Dataset | N
             f"Holding out {count} of {len(dataset.pictures)} images leaves none to train on: "
             "lower --holdout."
         )
-    shuffled = sorted(dataset.pictures, key=lambda name: hashlib.sha256(name.encode()).digest())
+    shuffled = sorted(
+        dataset.pictures,
+        key=lambda name: hashlib.sha256(name.encode(errors="surrogatepass")).digest(),
+    )
     held = set(shuffled[:count])
     training, validation = (
         replace(dataset, samples=tuple(s for s in dataset.samples if (s.file_name in held) == side))

@@ -1,9 +1,13 @@
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
 from la_jax import detect
+from la_jax.cli import flags
+from tests.cli.scripted import ScriptedLocator
 
 
 @pytest.fixture
@@ -21,3 +25,14 @@ def command(capsys, tmp_path, monkeypatch):
         return SimpleNamespace(status=status, records=records, err=err)
 
     return command
+
+
+@pytest.fixture
+def locator(command, monkeypatch):
+    """The command's model, and three images in photos/."""
+    scripted = ScriptedLocator()
+    monkeypatch.setattr(flags, "load_locator", lambda args: scripted)
+    Path("photos/sub").mkdir(parents=True)
+    for name in "a.png", "b.webp", "sub/a.png":
+        Image.new("RGB", (200, 100)).save(f"photos/{name}")
+    return scripted

@@ -1,10 +1,8 @@
-"""What the command does with answers, and with failures part of the way through.
-
-The answers are scripted here, since a model cannot be told to misspell a label or to stop.
-"""
+"""What the command does with answers, and with failures part of the way through."""
 
 import json
 import os
+import re
 import resource
 import shutil
 import sys
@@ -15,65 +13,11 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from la_jax import demo, prompts
-from la_jax.checkpoints import open_checkpoint
-from la_jax.cli import flags
 from la_jax.data.readers import read_dataset
-from la_jax.errors import ImageError
-from la_jax.processing.images import read_image
-from la_jax.processing.parser import parse_answer
+from tests.cli.scripted import interrupt, lines, listing
 from tests.support import DATA
 
-BOX = "<box><100><200><500><1000></box>"
-
-
-class ScriptedLocator:
-    def __init__(self):
-        self.checkpoint = open_checkpoint("demo")
-        self.answer = f"<ref>Cat</ref>{BOX}<ref>dog</ref>{BOX}<|im_end|>"
-        self.before_item = {}  # position -> something to do
-
-    def ask_many(self, items, batch_size=None, **options):
-        self.items, self.batch_size, self.options = list(items), batch_size, options
-        ids = self.checkpoint.tokenizer.encode(self.answer)
-        for position, (image, prompt) in enumerate(self.items):
-            self.before_item.get(position, lambda: None)()
-            try:
-                yield parse_answer(
-                    ids,
-                    [0.5] * len(ids),
-                    tokenizer=self.checkpoint.tokenizer,
-                    tokens=self.checkpoint.config.tokens,
-                    image=read_image(image),
-                    path=image if isinstance(image, Path) else None,
-                    prompt=prompt,
-                    steps=1,
-                    stop_reason="end",
-                    timings={},
-                )
-            except ImageError as error:
-                yield error
-
-
-@pytest.fixture(autouse=True)
-def locator(command, monkeypatch):
-    scripted = ScriptedLocator()
-    monkeypatch.setattr(flags, "load_locator", lambda args: scripted)
-    Path("photos/sub").mkdir(parents=True)
-    for name in "a.png", "b.webp", "sub/a.png":
-        Image.new("RGB", (200, 100)).save(f"photos/{name}")
-    return scripted
-
-
-def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
-
-
-def listing(folder):
-    return sorted(p.relative_to(folder).as_posix() for p in Path(folder).rglob("*") if p.is_file())
-
-
-def interrupt():
-    raise KeyboardInterrupt
+pytestmark = pytest.mark.usefixtures("locator")
 
 
 @pytest.mark.parametrize(
@@ -157,14 +101,14 @@ def test_coco_annotations(command, locator):
     assert coco.dataset["info"]["model_labelled"] and coco.dataset["info"]["complete"]
     assert [image["file_name"] for image in coco.imgs.values()] == ["a.png", "b.webp", "sub/a.png"]
     assert list(coco.cats.values()) == [
-        {"id": 1, "name": "bird"},
-        {"id": 2, "name": "cat"},
-        {"id": 3, "name": "dog", "unasked": True},
+        {"id": 1, "name": "bird", "supercategory": ""},
+        {"id": 2, "name": "cat", "supercategory": ""},
+        {"id": 3, "name": "dog", "supercategory": "", "unasked": True},
     ]
     assert sorted(coco.anns) == [1, 2, 3, 4, 5, 6]
     assert coco.anns[5] == {
         **{"id": 5, "image_id": 3, "category_id": 2, "bbox": [20, 20, 80, 80]},
-        **{"area": 6400, "iscrowd": 0, "score": 0.5},
+        **{"area": 6400, "segmentation": [], "iscrowd": 0, "score": 0.5},
     }
 
 
@@ -204,7 +148,7 @@ def test_a_disk_that_fills_leaves_whole_lines(command, locator):
         outcome = command("--input", "photos", "--query", "a", "--output", "out.json")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert outcome.status == 1 and "error: Cannot write out.json" in outcome.err
+    assert outcome.status == 1 and re.search("error: Cannot write .*out.json", outcome.err)
     assert len(lines("out.json")) == 2
 
 
@@ -230,7 +174,7 @@ def test_a_stream_that_nobody_reads_does_not_stop_the_work(command, monkeypatch,
 
 def test_a_log_gets_whole_lines_of_progress(command):
     err = command("--input", "photos", "--query", "a").err
-    assert "3/3" in err and err.count("\n") == 1 and "\r" not in err
+    assert "3/3" in err and err.count("\n") == 2 and "\r" not in err
 
 
 def test_a_closed_pipe_ends_quietly(command, monkeypatch):

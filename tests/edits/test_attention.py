@@ -91,6 +91,17 @@ def test_explain_measures_an_attention_of_any_formula(tuned_locator):
     assert relative_error(heads[5], heads[50]) < 1e-5
 
 
+def test_an_attention_that_is_no_weighted_sum_is_named(tuned_locator, caplog):
+    def interceptor(call, args, kwargs, context):
+        if context.module.path != ("language", "layer_1", "attention", "heads"):
+            return call(*args, **kwargs)
+        return call(*args[:2], jnp.round(64 * args[2]) / 64, args[3])
+
+    hooked = tuned_locator.with_interceptor(interceptor)
+    hooked.explain(*QUESTION, mode="slow", max_new_tokens=1).token(0).maps()
+    assert "In layer 1 of the language model, attention is no weighted sum" in caplog.text
+
+
 def test_attention_that_explain_cannot_see_is_named(tuned_locator, caplog):
     def skipping(paths):
         def interceptor(call, args, kwargs, context):

@@ -1,15 +1,20 @@
 """An evaluation's folder never gives one model's scores for another."""
 
+from dataclasses import replace
+
 import pytest
 
+import la_jax
 from la_jax import LaJaxError, Locator, unpack
 from la_jax.evaluation import evaluate, read_dataset
 from la_jax.model import qwen2
 from tests.edits.helpers import MLP, scaling
 
 
-def run(locator, folder):
-    return evaluate(locator, read_dataset("demo"), folder, limit=1, batch_size=1, max_new_tokens=12)
+def run(locator, folder, **options):
+    return evaluate(
+        locator, read_dataset("demo"), folder, limit=1, batch_size=1, max_new_tokens=12, **options
+    )
 
 
 def test_edited_parameters_are_another_model(tmp_path):
@@ -37,3 +42,11 @@ def test_edited_code_is_another_model_and_the_same_edit_resumes(
     monkeypatch.setattr(qwen2, "rotate_halves", lambda x, rope: x)
     with pytest.raises(LaJaxError, match="another model"):
         run(tuned_locator, tmp_path / "plain")
+
+
+def test_a_mode_that_is_defined_anew_is_another_model(tuned_locator, tmp_path, monkeypatch):
+    monkeypatch.setitem(la_jax.MODES, "x", replace(la_jax.MODES["slow"]))
+    run(tuned_locator, tmp_path, mode="x")
+    monkeypatch.setitem(la_jax.MODES, "x", replace(la_jax.MODES["fast"]))
+    with pytest.raises(LaJaxError, match="another model"):
+        run(tuned_locator, tmp_path, mode="x")

@@ -168,3 +168,19 @@ def test_a_wrong_number_of_traced_image_tokens_gives_nan():
         assert np.isnan(
             apply({"params": params}, pixels, jnp.asarray(ids).at[place].set(token))
         ).all()
+
+
+def test_an_edited_layer_keeps_its_path_and_its_gradient_when_it_is_recomputed():
+    from la_jax.ops.repeating import recomputing_layers
+
+    config, params, _ = job()
+    x = np.random.default_rng(0).normal(size=(3, config.language.width)).astype(np.float32)
+
+    def size(x, params):
+        return la_jax.Qwen2(config.language).apply({"params": params["language"]}, x)[0][:, 0].sum()
+
+    expected = jax.jit(jax.grad(size))(x, with_mlp_scaled(params, 0.5))
+    with nn.intercept_methods(scaling(MLP[1:], 0.5)), recomputing_layers():
+        assert (
+            relative_error(jax.jit(jax.grad(lambda *each: size(*each)))(x, params), expected) < 5e-3
+        )

@@ -1,5 +1,6 @@
 """Around a Locator, an edit takes effect or is refused, and nothing outlives its scope."""
 
+import argparse
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pytest
 import la_jax
 from la_jax import LaJaxError, Locator
 from la_jax.model import qwen2
-from tests.edits.helpers import MLP, QUESTION, SHORT, answer, same, scaling
+from tests.edits.helpers import MLP, QUESTION, SHORT, answer, same, scaling, with_mlp_scaled
 
 
 def test_an_outer_interceptor_is_refused_and_leaves_nothing_behind(tuned_locator, plain):
@@ -48,16 +49,16 @@ def test_with_interceptor_changes_the_new_locator_alone(tuned_locator, plain, wi
 
 
 def test_a_value_that_an_interceptor_reads_may_change(tuned_locator, plain, without_mlp):
-    settings, calls = {"factor": 0}, []
+    settings, calls = argparse.Namespace(factor=0), []
 
     def interceptor(call, args, kwargs, context):
         calls.append(context.method_name)
-        return scaling(MLP, settings["factor"])(call, args, kwargs, context)
+        return scaling(MLP, settings.factor)(call, args, kwargs, context)
 
     hooked = tuned_locator.with_interceptor(interceptor)
     explanation, traced = hooked.explain(*QUESTION, **SHORT), len(calls)
     assert same(answer(hooked), without_mlp) and len(calls) == traced
-    settings["factor"] = 1
+    settings.factor = 1
     assert same(answer(hooked), plain)
     with pytest.raises(LaJaxError, match="has changed since"):
         explanation.token(0).maps()
@@ -118,3 +119,21 @@ def test_an_edit_of_a_method_that_a_locator_never_calls_is_refused(tuned_locator
     monkeypatch.setattr(la_jax.LocateAnything, "__call__", lambda *_: 0)
     with pytest.raises(LaJaxError, match="never calls"):
         answer(tuned_locator)
+
+
+def test_an_attribute_added_to_a_class_is_a_patch(tuned_locator, monkeypatch):
+    before = tuned_locator._current_engine()
+    monkeypatch.setattr(qwen2.MLP, "alpha", 1.0, raising=False)
+    first = tuned_locator._current_engine()
+    monkeypatch.setattr(qwen2.MLP, "alpha", 0.0)
+    assert len({id(before), id(first), id(tuned_locator._current_engine())}) == 3
+
+
+def test_edits_that_cannot_take_effect_are_named(tuned_locator, monkeypatch, caplog):
+    params = with_mlp_scaled(tuned_locator.params, 1)
+    params["language"]["layer_1"]["mlp"]["down"]["bias"] = np.ones(256, np.float32)
+    tuned_locator.with_params(params)._current_engine()
+    assert "never reads the parameter language/layer_1/mlp/down/bias." in caplog.text
+    monkeypatch.setattr("la_jax.model.layers.RMSNorm", object)
+    tuned_locator.with_params(params)._current_engine()
+    assert "la_jax.model.qwen2 has imported the original" in caplog.text

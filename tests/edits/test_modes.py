@@ -1,5 +1,6 @@
 """A mode is one entry in one table."""
 
+import jax
 import pytest
 
 import la_jax
@@ -33,7 +34,6 @@ def test_a_mode_may_bring_its_own_step(tuned_locator, monkeypatch):
 @pytest.mark.parametrize(
     ("step", "blocks", "falls_back", "words"),
     [
-        ("wide_step", True, False, "one of token_step"),
         ("block_step", False, False, "blocks is False"),
         ("verified_step", True, True, "never falls back"),
         ("token_step", False, True, "never falls back"),
@@ -42,3 +42,44 @@ def test_a_mode_may_bring_its_own_step(tuned_locator, monkeypatch):
 def test_a_mode_that_could_not_do_what_it_says_is_refused(step, blocks, falls_back, words):
     with pytest.raises(la_jax.LaJaxError, match=words):
         la_jax.Mode(step=step, blocks=blocks, fallback=la_jax.Fallback() if falls_back else None)
+
+
+def test_a_step_that_is_not_there_is_refused(tuned_locator, monkeypatch):
+    monkeypatch.setitem(la_jax.MODES, "x", la_jax.Mode(step="leap", blocks=True, fallback=None))
+    with pytest.raises(la_jax.LaJaxError, match="has no 'leap'"):
+        tuned_locator.ask(*QUESTION, mode="x")
+
+
+def test_a_step_of_ones_own_also_runs_after_a_fallback(tuned_locator, monkeypatch):
+    from la_jax.decoding.steps import block_step
+
+    def give_up(model, method, sampling, state):
+        limit = state.limit * state.in_blocks
+        return block_step(model, method, sampling, state.updated(limit=limit))
+
+    mode = la_jax.Mode(step=give_up, blocks=True, fallback=la_jax.Fallback(1.1, -1))
+    monkeypatch.setitem(la_jax.MODES, "x", mode)
+    assert len(tuned_locator.ask(*QUESTION, mode="x").xyxy) == 0
+
+
+def twice(model, method, sampling, state):
+    from la_jax.decoding import steps
+
+    steps.forward(model, state, steps.uncached_inputs(state, 1))
+    return steps.token_step(model, method, sampling, state)
+
+
+def forgetful(model, method, sampling, state):
+    from la_jax.decoding import steps
+
+    cache = jax.tree.map(lambda x: x.at[3].set(0), state.cache)
+    return steps.token_step(model, method, sampling, state.updated(cache=cache))
+
+
+@pytest.mark.parametrize(
+    ("step", "words"), [(twice, "more than once"), (forgetful, "changed the cache")]
+)
+def test_a_step_that_explain_cannot_replay_is_refused(tuned_locator, monkeypatch, step, words):
+    monkeypatch.setitem(la_jax.MODES, "x", la_jax.Mode(step=step, blocks=False, fallback=None))
+    with pytest.raises(la_jax.LaJaxError, match=words):
+        tuned_locator.explain(*QUESTION, mode="x", max_new_tokens=2).token(0).maps()

@@ -1,6 +1,7 @@
 """Edits to the source files, made in a copy of the package."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -44,9 +45,18 @@ def detect(clone):
     return json.loads(done.stdout), done.stderr
 
 
+def test_the_source_is_the_shipped_one():
+    from la_jax import shipped
+
+    assert not shipped.IS_EDITED, "if your change is meant for everyone: python -m la_jax.shipped"
+    for file in (ROOT / "la_jax/model").glob("*.py"):  # or its layers could not share a trace
+        assert not re.search(r"\.(name|path|parent|scope)\b", file.read_text("utf-8"))
+
+
 def test_a_layer_may_ask_where_it_is(clone, tuned_locator, without_mlp):
+    (clone / "steering.py").write_text("def factor(mlp): return 'layer_1' not in mlp.path")
     gated = "(jax.nn.silu(gate) * up)"
-    edit(clone / "la_jax/model/qwen2.py", gated, f"{gated} * ('layer_1' not in self.path)")
+    edit(clone / "la_jax/model/qwen2.py", gated, f"{gated} * __import__('steering').factor(self)")
     line, _ = detect(clone)
     found = line["answer"], [each["score"] for each in line["detections"]]
     assert same(found, (tuned_locator.tokenizer.decode(without_mlp[0]), without_mlp[1]))
@@ -59,15 +69,11 @@ def test_an_edited_reference_takes_effect_and_says_so(clone, tuned_locator, plai
     assert ("reference attention was changed" in messages) == ("native" in tuned_locator.backend)
 
 
-def test_evaluate_resumes_after_a_harmless_change_and_not_after_an_edit(clone):
-    source = clone / "la_jax/model/projector.py"
+def test_evaluate_refuses_to_resume_after_the_least_edit(clone):
     assert python(clone, *EVALUATE.split()).returncode == 0
-    edit(source, '"""The projector:', '"""A projector:')
+    edit(clone / "la_jax/model/projector.py", 'name="fc1")(x)', 'name="fc1")(0.999 * x)')
     done = python(clone, *EVALUATE.split())
-    assert done.returncode == 0 and "source code has changed" in done.stderr
-    edit(source, 'name="fc1")(x)', 'name="fc1")(-x)')
-    done = python(clone, *EVALUATE.split())
-    assert done.returncode == 1 and "answers from other code" in done.stderr
+    assert done.returncode == 1 and "another model" in done.stderr
 
 
 def test_a_reloaded_module_is_refused():

@@ -12,7 +12,8 @@ from PIL import Image, ImageOps
 from la_jax import demo
 from la_jax.errors import ImageError
 from la_jax.processing import images
-from la_jax.processing.images import find_images, read_image
+from la_jax.processing.folders import find_images
+from la_jax.processing.images import read_image
 from tests.caps import capped, scrambled
 from tests.support import DATA
 
@@ -107,9 +108,10 @@ def test_the_callers_image_is_not_shared():
         (IMAGES / "expected.json", "not an image"),
         (IMAGES / "absent.png", "No such file"),
         (IMAGES, "directory"),
-        (np.zeros((3, 40, 50)), "(height, width)"),
+        (np.zeros((2, 40, 50)), "(height, width)"),
         (np.zeros((0, 5, 3)), "(height, width)"),
-        (np.full((4, 4, 3), 200.0), "between 0 and 1"),
+        (np.full((4, 4, 3), 1.2), "between 0 and 1"),
+        (np.full((4, 4, 3), 300.0), "between 0 and 255"),
         (np.full((4, 4, 3), np.nan), "between 0 and 1"),
         (np.broadcast_to(np.uint8(0), (20_000, 20_000)), "million pixels"),
         (Image.new("RGB", (0, 0)), "no pixels"),

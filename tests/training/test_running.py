@@ -170,7 +170,7 @@ def test_a_wrong_precision_is_refused_before_the_model_is_looked_for(short, tmp_
 
 
 def test_the_folder_must_be_free(short, command, tmp_path):
-    with filelock.FileLock(tmp_path / ".lock"):
+    with filelock.FileLock(tmp_path / ".finetune.json.lock"):
         assert "Another command is training" in command(*short.words, "--output", ".").error
     (tmp_path / "config.json").touch()
     assert "holds other files" in command(*short.words, "--output", ".").error

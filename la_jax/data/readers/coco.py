@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from la_jax.data.dataset import Dataset, Id, Sample, Target, Task
 from la_jax.data.readers import fields
 from la_jax.data.readers.fields import Findings, Invalid
-from la_jax.result import label_key
+from la_jax.prompts import label_key
 
 Record = dict[str, Any]
 
@@ -83,9 +83,12 @@ def _sample(record: Record, task: Task, truth: dict[str, list[Target]], **more: 
         url_name = "/".join(
             fields.file_name(unquote(url.partition("?")[0]), "coco_url").split("/")[-2:]
         )
+    name = fields.file_name(record.get("file_name") or url_name or None, "file_name")
+    if record.get("exact_file_name") is True and isinstance(record.get("file_name"), str):
+        name = record["file_name"]  # our own export, of a name with a backslash or stray bytes
     return Sample(
         id=fields.identifier(record["id"], "id"),
-        file_name=fields.file_name(record.get("file_name") or url_name or None, "file_name"),
+        file_name=name,
         task=task,
         labels=tuple(truth),
         truth={label: tuple(targets) for label, targets in truth.items()},

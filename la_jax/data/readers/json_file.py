@@ -1,15 +1,12 @@
 """JSON and JSON Lines, however an editor or a shell saved them."""
 
 import json
-import logging
-import math
 import re
 from pathlib import Path
 from typing import Any
 
 from la_jax.errors import DatasetError
-
-log = logging.getLogger("la_jax.data")
+from la_jax.files import decode_text
 
 MAX_FILE_BYTES = 4 * 2**30
 
@@ -59,15 +56,6 @@ def _read_text(path: Path) -> str:
         raise DatasetError(f"Cannot read {path} ({cause}): give a JSON or JSONL file.") from error
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         raise DatasetError(f"{path} is compressed: unpack it, and give the JSON file inside.")
-    from charset_normalizer import from_bytes  # slow to import, so only here
-
-    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
-    readings = from_bytes(
-        data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
-    )
-    # Odd names can make Windows-1252 look the likelier, but valid Unicode is no accident.
-    if (text := min(readings, key=lambda each: each.encoding == "cp1252", default=None)) is None:
+    if (text := decode_text(data, path)) is None:
         raise DatasetError(f"{path} is neither Unicode nor Windows-1252: save it as UTF-8.")
-    if text.encoding == "cp1252":
-        log.warning("%s is not UTF-8, so it was read as Windows-1252.", path)
-    return str(text)
+    return text

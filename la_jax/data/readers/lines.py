@@ -7,7 +7,7 @@ from la_jax.data.masks import Mask
 from la_jax.data.readers import fields
 from la_jax.data.readers.fields import Findings, Invalid
 from la_jax.data.readers.json_file import Records
-from la_jax.result import label_key
+from la_jax.prompts import label_key
 
 Record = dict[str, Any]
 

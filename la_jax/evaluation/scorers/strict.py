@@ -21,7 +21,7 @@ from la_jax.evaluation.scorers.matching import (
     point_metrics,
     ratio,
 )
-from la_jax.result import label_key
+from la_jax.prompts import label_key
 
 # Two classes beside the dataset's own. Free text is pooled, since few phrases occur twice.
 PHRASES = ""

@@ -1,0 +1,229 @@
+"""Taking every source through the model, from wherever an earlier run stopped."""
+
+import hashlib
+import json
+import logging
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from la_jax.config import Options
+from la_jax.detection.outputs import Outputs
+from la_jax.detection.plan import Plan
+from la_jax.detection.questions import Record
+from la_jax.detection.store import Store
+from la_jax.errors import CheckpointError, ImageError, LaJaxError
+from la_jax.files import Ledger
+from la_jax.files.writing import name_beside
+from la_jax.processing.images import Frame
+from la_jax.processing.tiles import Tiling
+from la_jax.processing.video import frame_count, is_video
+from la_jax.result import Result
+
+if TYPE_CHECKING:
+    from la_jax.locator import Locator
+
+log = logging.getLogger("la_jax")
+
+Answers = list[Result | LaJaxError]  # one for each prompt
+
+
+class Task(NamedTuple):
+    """A frame to ask about, a stored one, a file's failure, or the end of a file of frames."""
+
+    kind: Literal["ask", "stored", "failed", "end"]
+    source: int
+    frame: Frame | None = None
+    number: int = 0
+    error: LaJaxError | None = None
+
+
+class Job:
+    def __init__(self, plan: Plan, locator: "Locator", first_image: Frame | None) -> None:
+        """`first_image` is that of a job with one image, which was read before the model loaded."""
+        self._plan, self._locator, self._first_image = plan, locator, first_image
+        self._stack = ExitStack()
+        settings = self._settings()
+        journals = [name_beside(path.resolve(), f".{settings}.journal") for path in plan.resumable]
+        for journal in journals if plan.restart else ():
+            journal.unlink(missing_ok=True)
+        journals = journals or [
+            Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "journal")
+        ]
+        self.store = self._stack.enter_context(closing(Store(journals, plan.sources)))
+        self.outputs = self._stack.enter_context(closing(Outputs(plan, self.store, settings)))
+        self._has_results = False  # without any, an earlier run's files are left as they are
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def run(self, progress: Callable[..., Iterable[Any]]) -> None:
+        plan, store = self._plan, self.store
+        if done := sum(len(store.frames(source)) for source in range(len(plan.sources))):
+            log.info(
+                "Resuming: %s images are done already (--restart does them again).", f"{done:,}"
+            )
+        for _ in progress(self._work(), self._images_left(), "image"):
+            pass
+        self._has_results = True
+        self.outputs.finish()
+
+    def save(self) -> None:
+        if self._has_results:
+            self.outputs.rewrite(is_last=True)
+
+    def _work(self) -> Iterator[None]:
+        """Yields once for each image that is asked about."""
+        plan, store, outputs = self._plan, self.store, self.outputs
+        for task, answers in self._answered(self._tasks()):
+            source = task.source
+            if task.kind == "stored":
+                outputs.add(source, store.record(source, task.number), task.frame, is_new=False)
+            elif task.kind == "end":
+                if source not in outputs.failures and not store.is_finished(source):
+                    store.add(source, None, ends=True)
+                if is_video(plan.sources[source].path):
+                    outputs.end_video(source)
+            else:
+                record = self._record(task, answers)
+                if "error" not in record:
+                    store.add(
+                        source, record, ends=not plan.reading.has_frames(plan.sources[source])
+                    )
+                self._has_results = True
+                outputs.add(source, record, task.frame, is_new=True)
+                yield
+
+    def _record(self, task: Task, answers: Answers) -> Record:
+        path, frame = str(self._plan.sources[task.source].path), task.frame
+        place = {"frame": frame.number, "time": frame.time} if frame else {}
+        place = {name: value for name, value in place.items() if value is not None}
+        errors = [each for each in (task.error, *answers) if isinstance(each, LaJaxError)]
+        if errors and (self._plan.is_one_image or isinstance(errors[0], CheckpointError)):
+            raise errors[0]  # no other image would fare better
+        if errors:
+            log.error("%s", errors[0] if path in str(errors[0]) else f"{path}: {errors[0]}")
+            return {"image": {"path": path}, **place, "error": str(errors[0])}
+        record = self._plan.questions.combine(
+            [each for each in answers if isinstance(each, Result)]
+        )
+        return {"image": record.pop("image") | {"path": path}, **place, **record}
+
+    def _tasks(self) -> Iterator[Task]:
+        for index, source in enumerate(self._plan.sources):
+            if self.store.is_finished(index) and not (
+                self.outputs.needs_every_record or self._first_image
+            ):
+                continue
+            self.store.begin(index)
+            try:
+                yield from self._tasks_of(index)
+            except ImageError as error:
+                yield Task("failed", index, error=error)
+            if self._plan.reading.has_frames(source):
+                yield Task("end", index)
+
+    def _tasks_of(self, index: int) -> Iterator[Task]:
+        """In the order of the frames. A stored one is read only if an output lacks its image."""
+        store, outputs = self.store, self.outputs
+        done = set(store.frames(index))
+        stored = deque(sorted(done) if outputs.needs_every_record else ())
+        lacking = {n for n in stored if outputs.lacks_image(index, store.record(index, n))}
+        frames: Iterable[Frame] = ()
+        if self._first_image:
+            frames = [self._first_image]
+        elif lacking or not store.is_finished(index):
+            frames = self._plan.reading.frames(
+                self._plan.sources[index], lambda n: n not in done or n in lacking
+            )
+        for frame in frames:
+            number = frame.number or 0
+            while stored and stored[0] <= number:
+                if (earlier := stored.popleft()) < number:
+                    yield Task("stored", index, number=earlier)
+            yield Task("stored" if number in done else "ask", index, frame, number)
+        yield from (Task("stored", index, number=number) for number in stored)
+
+    def _answered(self, tasks: Iterator[Task]) -> Iterator[tuple[Task, Answers]]:
+        plan = self._plan
+        if plan.attention:
+            yield from ((task, self._explained(task.frame)) for task in tasks)
+        elif plan.resumable and plan.batch_size is None and self._locator._is_on_cpu():
+            # A batch's rounding depends on what else is in it, and so on where a run resumed.
+            for task in tasks:
+                yield from self._in_batches([task]) if task.kind == "ask" else [(task, [])]
+        else:
+            yield from self._in_batches(tasks)
+
+    def _in_batches(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answers]]:
+        from la_jax.runtime.requests import derived_index
+
+        prompts, waiting = self._plan.questions.prompts, deque[Task]()
+
+        def items() -> Iterator[Any]:
+            for task in tasks:
+                waiting.append(task)
+                # An image's prompts follow one another, so they share its encoding.
+                for place, prompt in enumerate(prompts if task.kind == "ask" else ()):
+                    yield (
+                        task.frame,
+                        prompt,
+                        derived_index(task.source * len(prompts) + place, task.number),
+                    )
+
+        answers = self._locator.ask_many(
+            items(), batch_size=self._plan.batch_size, **self._plan.options
+        )
+        while (group := list(islice(answers, len(prompts)))) or waiting:
+            while waiting and waiting[0].kind != "ask":
+                yield waiting.popleft(), []
+            if group:
+                yield waiting.popleft(), group
+
+    def _explained(self, frame: Frame | None) -> Answers:
+        plan = self._plan
+        assert plan.attention and frame
+        explanation = self._locator.explain(frame, plan.questions.prompts[0], **plan.options)
+        with Ledger(plan.attention.parent).replacing(plan.attention) as draft:
+            explanation.save(draft)
+        log.info("Wrote %s", plan.attention)
+        return [explanation.result]
+
+    def _images_left(self) -> int | None:
+        """None if a file does not say how many frames it has."""
+        reading, total = self._plan.reading, 0
+        for index, source in enumerate(self._plan.sources):
+            if self.store.is_finished(index):
+                continue
+            if not reading.has_frames(source):
+                total += 1
+            elif is_video(source.path) and (count := frame_count(source.path)):
+                total += len(range(0, count, reading.every)) - len(self.store.frames(index))
+            else:
+                return None
+        return total
+
+    def _settings(self) -> str:
+        """A digest of all that decides an image's record. The filters come after the journal."""
+        plan, options = self._plan, dict(self._plan.options)
+        tiling = Tiling.of(options.pop("tile", None), options.pop("tile_overlap", None))
+        vision, language = self._locator.config.vision, self._locator.config.language
+        settings = {
+            "model": self._locator._digest(Options(**options)) if plan.resumable else plan.model,
+            "exact": [part.backend == "reference" for part in (vision, language)],
+            "limits": [vision.max_patches, vision.max_side],
+            "prompts": [str(prompt) for prompt in plan.questions.prompts],
+            "is_split": bool(plan.questions.split_classes),
+            "tiling": tiling and asdict(tiling),
+            "frames": [plan.reading.all_frames, plan.reading.every],
+            # Only what differs from the defaults, so that a later release may add options.
+            "options": {
+                name: value for name, value in options.items() if value != getattr(Options, name)
+            },
+        }
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]

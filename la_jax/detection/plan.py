@@ -1,0 +1,43 @@
+"""What a job reads, asks and writes. All of it is settled before the model loads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from la_jax.detection.questions import Questions
+from la_jax.detection.sources import Reading, Source
+from la_jax.files import is_stream
+from la_jax.filters import Filters
+from la_jax.processing.video import is_video
+
+
+@dataclass(frozen=True)
+class Plan:
+    sources: list[Source]
+    reading: Reading
+    questions: Questions
+    options: dict[str, Any]  # for `Locator.ask_many`
+    batch_size: int | None
+    filters: Filters
+    model: str  # as the user named it
+    restart: bool
+
+    output: Path | None
+    coco: Path | None
+    yolo: Path | None
+    attention: Path | None
+    annotated: list[Path]  # one for each source, or none
+    annotated_folder: Path | None
+
+    @property
+    def is_one_image(self) -> bool:
+        first, *others = self.sources[:2]
+        return first.is_named and not others and not self.reading.has_frames(first)
+
+    @property
+    def resumable(self) -> list[Path]:
+        """The outputs that a journal is kept beside."""
+        video = [path for path in self.annotated[:1] if len(self.sources) == 1 and is_video(path)]
+        dataset = [self.yolo / "data.yaml"] if self.yolo else []
+        paths = filter(None, (self.output, self.coco, *video, *dataset))
+        return [path for path in paths if not is_stream(path)]

@@ -1,0 +1,156 @@
+"""The answers so far, in a hidden journal beside each output. The outputs are made from it.
+
+A journal belongs to one model and one set of settings, which its name tells by a digest. Its lines
+are JSON objects with a `version`. Most have the input `file`, its `status` and `sha256`, the
+`record` of one image or frame if there is one, and whether that `ends` the file. The others give
+the `bases`: the folder that `file` is relative to, as seen from each journal.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from la_jax.detection.questions import Record
+from la_jax.detection.sources import Source, relative_to
+from la_jax.errors import OutputError
+from la_jax.files import Journal, atomic, read_journal
+from la_jax.files.digests import file_digest, file_status
+
+VERSION = 1
+
+
+@dataclass(slots=True)
+class _File:
+    status: list[int]
+    sha256: str
+    offsets: dict[int, int] = field(default_factory=dict)  # in the journal, by frame number
+    ended: bool = False
+
+
+class Store:
+    """Sources are known by their index. Only what still holds for their present content counts."""
+
+    def __init__(self, journals: Sequence[Path], sources: Sequence[Source]) -> None:
+        self._paths, self._sources = journals, sources
+        self._files: dict[str, _File] = {}
+        self._fullest = max(journals, key=lambda path: path.stat().st_size if path.exists() else 0)
+        self._base = self._read()
+        self._keys = relative_to(self._base, [source.path for source in sources])
+        self.has_other_sources = bool(self._files.keys() - set(self._keys))
+        self._stack = contextlib.ExitStack()
+        self._journals: list[Journal] = []
+        for key, source in zip(self._keys, sources, strict=True):
+            if key in self._files and not self._is_unchanged(key, source.path):
+                del self._files[key]
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def is_finished(self, source: int) -> bool:
+        return (file := self._files.get(self._keys[source])) is not None and file.ended
+
+    def content(self, source: int) -> str:
+        """A digest of the file, once it has been begun."""
+        return self._files[self._keys[source]].sha256
+
+    def frames(self, source: int) -> list[int]:
+        """The numbers of those that are done. An ordinary image counts as frame 0."""
+        file = self._files.get(self._keys[source])
+        return sorted(file.offsets) if file else []
+
+    def records(self, source: int) -> Iterator[Record]:
+        return (self.record(source, frame) for frame in self.frames(source))
+
+    def record(self, source: int, frame: int) -> Record:
+        self._open()
+        self._reader.seek(self._files[self._keys[source]].offsets[frame])
+        record = json.loads(self._reader.readline())["record"]
+        record["image"]["path"] = str(self._sources[source].path)  # as it is spelled this time
+        return record
+
+    def begin(self, source: int) -> None:
+        """Note what the file holds before it is read, so that a change meanwhile is noticed."""
+        path, key = self._sources[source].path, self._keys[source]
+        if key not in self._files:
+            self._files[key] = _File([], "")  # a pipe or a missing file is never taken as done
+            with contextlib.suppress(OSError):
+                if path.is_file():
+                    self._files[key] = _File(file_status(path), file_digest(path))
+
+    def add(self, source: int, record: Record | None, ends: bool) -> None:
+        self._append(self._keys[source], record, ends)
+
+    def _append(self, key: str, record: Record | None, ends: bool) -> None:
+        file = self._files[key]
+        entry = {"version": VERSION, "file": key, "status": file.status, "sha256": file.sha256}
+        line = json.dumps(entry | {"record": record, "ends": ends}) + "\n"
+        self._open()
+        offset, *_ = [journal.append(line) for journal in self._journals]
+        _take(file, offset, record, ends)
+
+    def _open(self) -> None:
+        """Every output has the same journal, so that a later command may name any one of them."""
+        if self._journals:
+            return
+        for path in self._paths:
+            if path != self._fullest and self._fullest.exists():
+                with atomic(path) as draft:
+                    shutil.copyfile(self._fullest, draft)
+        self._journals = [
+            self._stack.enter_context(contextlib.closing(Journal(p))) for p in self._paths
+        ]
+        self._reader = self._stack.enter_context(self._paths[0].open("rb"))
+        places = {
+            "version": VERSION,
+            "bases": {p.name: os.path.relpath(self._base, p.parent) for p in self._paths},
+        }
+        for journal in self._journals:
+            journal.append(json.dumps(places) + "\n")
+
+    def _read(self) -> Path:
+        """Give the folder that the files' names are relative to."""
+        base = "."
+        for offset, entry in read_journal(self._fullest):
+            match entry:
+                case {"version": int(version)} if version > VERSION:
+                    raise OutputError(
+                        f"{self._fullest} is from a later la_jax: upgrade, or give --restart."
+                    )
+                case {"bases": dict(bases)}:
+                    base = bases.get(self._fullest.name, base)
+                case {
+                    "file": str(key),
+                    "status": status,
+                    "sha256": str(sha256),
+                    "record": record,
+                    "ends": ends,
+                }:
+                    if key not in self._files or self._files[key].sha256 != sha256:
+                        self._files[key] = _File(status, sha256)
+                    self._files[key].status = status
+                    _take(self._files[key], offset, record, ends)
+        return self._fullest.parent / base
+
+    def _is_unchanged(self, key: str, path: Path) -> bool:
+        file = self._files[key]
+        try:
+            if (status := file_status(path)) == file.status:
+                return True
+            if not (path.is_file() and file_digest(path) == file.sha256):
+                return False
+        except OSError:
+            return False
+        file.status = status  # it was only copied or touched
+        self._append(key, None, file.ended)
+        return True
+
+
+def _take(file: _File, offset: int, record: Any, ends: bool) -> None:
+    file.ended |= ends
+    if record is not None:
+        file.offsets[record.get("frame", 0)] = offset

@@ -1,0 +1,123 @@
+"""Cutting a large image into overlapping tiles, and joining what is found in them.
+
+An object that no tile holds whole is found in a larger view. Those double in size from one level to
+the next, until one holds the whole image, and are shrunk to the size of a tile. They add about a
+third to the work.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from la_jax.config import check_count
+from la_jax.errors import ImageError, OptionError
+from la_jax.filters import unsuppressed
+from la_jax.result import Result, merge_results
+
+OVERLAP = 0.25
+MAX_TILES = 10_000
+
+_LEAST_SIDE = 28  # pixels: one image token
+_EDGE = 0.01  # of a view's side: a box this near an edge may go on beyond it
+_SAME_OBJECT = 0.5  # IoU
+
+
+class View(NamedTuple):
+    level: int  # 0 for a tile
+    box: tuple[int, int, int, int]  # in the whole image
+
+
+@dataclass(frozen=True)
+class Tiling:
+    size: tuple[int, int]  # width and height
+    overlap: float  # the least share of a side that neighbours have in common
+
+    @classmethod
+    def of(cls, tile: Any, overlap: Any) -> "Tiling | None":
+        """From the keywords `tile`, which is (width, height) or one side, and `tile_overlap`."""
+        if tile is None:
+            if overlap is not None:
+                raise OptionError("tile_overlap needs a size of tile: give tile (--tile) too.")
+            return None
+        sides = tuple(tile) if np.shape(tile) == (2,) else (tile, tile)
+        for side in sides:
+            check_count("A side of tile", side, least=_LEAST_SIDE)
+        overlap = OVERLAP if overlap is None else overlap
+        if not (isinstance(overlap, Real) and 0 <= float(overlap) <= 0.9):
+            raise OptionError(f"tile_overlap is {overlap!r}: use a share from 0 to 0.9.")
+        return cls((int(sides[0]), int(sides[1])), float(overlap))
+
+    def views(self, width: int, height: int) -> list[View]:
+        views: list[View] = []
+        for level in itertools.count():
+            sides = (side * 2**level for side in self.size)
+            across, down = map(self._spans, (width, height), sides)
+            if len(across) * len(down) > MAX_TILES:
+                raise ImageError(
+                    f"An image of {width}x{height} would take over {MAX_TILES:,} tiles: "
+                    "use larger tiles or less overlap."
+                )
+            views += [View(level, (x1, y1, x2, y2)) for y1, y2 in down for x1, x2 in across]
+            if len(across) == len(down) == 1:
+                break
+        return views
+
+    def cut(self, image: Image.Image, view: View) -> Image.Image:
+        part = image.crop(view.box)
+        scale = min(self.size[0] / part.width, self.size[1] / part.height, 1)
+        return part.resize((math.ceil(part.width * scale), math.ceil(part.height * scale)))
+
+    def _spans(self, length: int, side: int) -> list[tuple[int, int]]:
+        """Evenly spread, so that the last one ends with the image."""
+        if length <= side:
+            return [(0, length)]
+        count = math.ceil((length - side) / (side * (1 - self.overlap))) + 1
+        return [
+            (start, start + side)
+            for start in np.linspace(0, length - side, count, dtype=int).tolist()
+        ]
+
+
+def in_whole_image(result: Result, view: View, image: Image.Image) -> Result:
+    """A view's result in the whole image's pixels."""
+    corner = np.array(view.box[:2])
+    scale = (view.box[2:] - corner) / result.size
+    xyxy = result.xyxy * np.tile(scale, 2) + np.tile(corner, 2)
+    return replace(result, xyxy=xyxy, points=result.points * scale + corner, image=image)
+
+
+def join(results: Sequence[Result], views: Sequence[View]) -> Result:
+    """One result from those of all the views, which are in the whole image's pixels."""
+    size, frames = results[0].size, np.array([view.box for view in views])
+    levels = np.array([view.level for view in views])
+    centres = frames[levels == 0].reshape(-1, 2, 2).mean(axis=1)
+    kept = []
+    for number, (result, view) in enumerate(zip(results, views, strict=True)):
+        whole = _holds(frames[[number]], result.xyxy, size, _EDGE)
+        # A box that fits a smaller view, with room to spare, was seen better there.
+        boxes = whole & ~_holds(frames[levels < view.level], result.xyxy, size, 3 * _EDGE)
+        nearest = np.linalg.norm(result.points[:, None] - centres, axis=-1).argmin(axis=1)
+        kept.append(result[np.concatenate([boxes, nearest == number])])
+    merged = merge_results(kept, results[0].classes)
+    level = np.repeat(levels, [len(result.xyxy) for result in kept])
+    order = np.lexsort((-merged.confidence, level))
+    once = np.ones(len(merged), bool)
+    once[order] = unsuppressed(
+        merged.xyxy[order], [merged.labels[at] for at in order], _SAME_OBJECT
+    )
+    return merged[once]
+
+
+def _holds(frames: np.ndarray, boxes: np.ndarray, size: tuple[int, int], edge: float) -> np.ndarray:
+    """Whether any frame holds each box clear of its edges. The image's own edges cut nothing."""
+    margin = edge * (frames[:, 2:] - frames[:, :2])
+    low = np.where(frames[:, :2] > 0, frames[:, :2] + margin, -np.inf)
+    high = np.where(frames[:, 2:] < size, frames[:, 2:] - margin, np.inf)
+    inside = (boxes[:, None, :2] > low) & (boxes[:, None, 2:] < high)
+    return np.array(np.any(np.all(inside, axis=2), axis=1))
