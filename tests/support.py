@@ -10,6 +10,10 @@ ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 DEMO = ROOT / "la_jax" / "demo"
 SCENES = DEMO / "scenes"
+FIELD = DATA / "field"
+
+IS_SLOW = bool(os.environ.get("LA_JAX_SLOW"))
+slow = pytest.mark.skipif(not IS_SLOW, reason="set LA_JAX_SLOW=1 to run the slow tests")
 
 
 def reference(relative):

@@ -119,7 +119,10 @@ def _is_plain(path: Path, seen: Image.Image) -> bool:
         if path.is_file():
             with Image.open(path) as image:
                 is_named_right = path.suffix.lower() in _COPIED.get(image.format or "", ())
-                return is_named_right and image.convert("RGB").tobytes() == seen.tobytes()
+                is_same = (
+                    image.size == seen.size and image.convert("RGB").tobytes() == seen.tobytes()
+                )
+                return is_named_right and is_same
     return False
 
 

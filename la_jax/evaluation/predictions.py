@@ -63,15 +63,14 @@ def _read_detections(records: Records, dataset: Dataset, problems: Findings) -> 
     for place, value in records:
         with problems.at(place):
             record = fields.mapping(value, "the record")
-            path = fields.text(fields.mapping(record.get("image"), "image").get("path"), "path")
+            path = fields.mapping(record.get("image"), "image").get("path")
+            if not isinstance(path, str):  # kept as it is: it may hold bytes that are not UTF-8
+                raise Invalid("path is missing or not text")
             path = (
                 frame_name(path, record["frame"]) if isinstance(record.get("frame"), int) else path
             )
-            ends = _ends(path)
-            end = next((end for end in ends if end in by_end), "")
-            # One must be the other's end: trip/a.png is not home/a.png.
-            names = [name for name in by_end.get(end, ()) if end in (ends[0], _ends(name)[0])]
-            names = [name for name in names if _ends(name)[0] == end] or names
+            # As it is, or else as annotations' names are tidied, with backslashes as slashes.
+            names = _fitting(path, by_end) or _fitting(fields.file_name(path, "path"), by_end)
             if len(names) != 1:
                 raise Invalid("no annotated image, or more than one, has this path")
             if len(dataset.pictures[names[0]]) > 1:
@@ -87,9 +86,17 @@ def _read_detections(records: Records, dataset: Dataset, problems: Findings) -> 
     return found
 
 
+def _fitting(path: str, by_end: dict[str, list[str]]) -> list[str]:
+    ends = _ends(path)
+    end = next((end for end in ends if end in by_end), "")
+    # One must be the other's end: trip/a.png is not home/a.png.
+    names = [name for name in by_end.get(end, ()) if end in (ends[0], _ends(name)[0])]
+    return [name for name in names if _ends(name)[0] == end] or names
+
+
 def _ends(path: str) -> list[str]:
     """Longest first."""
-    parts = [part for part in fields.file_name(path, "path").split("/") if part not in ("", ".")]
+    parts = [part for part in path.split("/") if part not in ("", ".")]
     return ["/".join(parts[start:]) for start in range(len(parts))] or [path]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import logging
 import os
 import struct
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from la_jax import demo
 from la_jax.errors import ImageError, install_extra
@@ -162,6 +163,11 @@ def _formats() -> list[str]:
     PngImagePlugin.MAX_TEXT_CHUNK = max(
         PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
     )
+    # Pillow reads these greys, but does not list them for every byte order and value of white.
+    for order, photometric in itertools.product((b"II", b"MM"), (0, 1)):
+        mode = "I;16" if order == b"II" else "I;16B"
+        for bits, modes in (12, ("I;16", "I;12")), (16, (mode, mode)):
+            TiffImagePlugin.OPEN_INFO.setdefault((order, photometric, (1,), 1, (bits,), ()), modes)
     try:
         import pillow_heif
     except ImportError:

@@ -1,7 +1,7 @@
 """Taking in questions a little ahead of the model, and reading their images meanwhile."""
 
 import os
-import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -68,6 +68,8 @@ class RequestQueue:
         self._engine, self._items, self._ahead = engine, enumerate(items), ahead
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="la_jax-reader")
         self._latest: Subject | None = None
+        # Not a method, which an unfinished generator would call at exit, when modules are gone.
+        self.close = weakref.finalize(self, self._readers.shutdown, wait=False, cancel_futures=True)
 
     def top_up(self) -> None:
         if self.failure is not None:
@@ -84,10 +86,6 @@ class RequestQueue:
         taken = [self.waiting.popleft() for _ in range(count)]
         self.top_up()
         return taken
-
-    def close(self) -> None:
-        if not sys.is_finalizing():  # by then the threads have ended, and their module is gone
-            self._readers.shutdown(wait=False, cancel_futures=True)
 
     def _question(self, number: int, item: Any) -> Question:
         image, prompt, index = checked_item(number, item)

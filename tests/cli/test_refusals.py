@@ -44,6 +44,15 @@ def check(outcome, cause, status=1):
         (["--query", "a", "--top-p", "2"], "top_p"),
         (["--query", "a", "--temperature", "nan"], "temperature"),
         (["--query", "a", "--max-new-tokens", "0"], "max_new_tokens"),
+        (["--query", "a", "--repetition-penalty", "1e-50"], "repetition_penalty"),
+        (["--query", "a", "--repetition-penalty", "1e39"], "repetition_penalty"),
+        (["--query", "a", "--min-score", "50"], "from 0 to 1"),
+        (["--query", "a", "--nms", "nan"], "from 0 to 1"),
+        (["--query", "a", "--class-agnostic"], "give nms"),
+        (["--query", "a", "--tile-overlap", "0.5"], "--tile"),
+        (["--query", "a", "--tile", "64x64", "--tile-overlap", "1"], "tile_overlap"),
+        (["--query", "a", "--every", "2"], "give a video"),
+        (["--query", "a", "--task", "point", "--yolo", "set"], "not points"),
         (["--query", "a", "--task", "point", "--coco", "c.json"], "not points"),
         (["--query", "a", "b", "--attention", "x.png"], "one query"),
     ],
@@ -74,6 +83,7 @@ def test_bad_questions(command, words, cause):
         ("--input photos --annotated out.png", "give a folder"),
         ("--input photos --attention x.png", "one image"),
         ("--input a.png --attention x.json", ".png"),
+        ("--input a.png --annotated out.mp4", "names a video"),
     ],
 )
 def test_bad_places(command, words, cause):

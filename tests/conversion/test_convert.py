@@ -281,3 +281,22 @@ def test_description_needs_no_jax():
     assert "weights 2,179,280 in 74 tensors" in lines
     assert "language Q4_K 22 1,437,696 808.7 kB" in lines
     assert any(line.startswith("memory 3.8 MB of weights") for line in lines)
+
+
+@pytest.mark.parametrize("name", ["out.gguf", "out"])
+def test_a_target_that_appears_meanwhile_is_kept(demo, tmp_path, monkeypatch, name):
+    def appear(*_):
+        (tmp_path / name).write_text("theirs")
+
+    monkeypatch.setattr("la_jax.conversion.writing.clear_leftovers", appear)
+    with pytest.raises(OutputError, match="appeared while converting"):
+        convert(demo, tmp_path / name)
+    assert (tmp_path / name).read_text() == "theirs" and (tmp_path / f"{name}.new").exists()
+
+
+def test_weights_that_are_not_finite_are_not_copied(demo, tmp_path):
+    tensor = demo.tensors[UP]
+    damaged = replace(tensor, data=np.full_like(tensor.data, 0xFF))
+    with pytest.raises(CheckpointError, match=f"{UP} holds NaN"):
+        convert(replace(demo, tensors={**demo.tensors, UP: damaged}), tmp_path / "out")
+    assert not list(tmp_path.iterdir())

@@ -1,5 +1,6 @@
 """A run's folder under interruption and misuse, and how processes find their places."""
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -195,3 +196,16 @@ def test_scoring_needs_no_jax(tmp_path):
     flags = "--annotations", "demo", "--predictions", write_json(tmp_path / "none.json", [])
     arguments = [sys.executable, "-c", script, *flags, "--output", tmp_path / "run"]
     subprocess.run(arguments, check=True, cwd=ROOT, capture_output=True)
+
+
+@pytest.mark.parametrize("name", ["results.json", "metrics.json", "report.html", "run.json"])
+def test_a_strangers_file_is_never_destroyed(tmp_path, name):
+    (tmp_path / name).write_text('["theirs"]')
+    with contextlib.suppress(DatasetError, OutputError):
+        evaluate(model(), DATASET, tmp_path, limit=1)
+    assert '["theirs"]' in [file.read_text() for file in tmp_path.glob(f"{name}*")]
+
+
+def test_a_repeated_run_makes_no_backups(begun):
+    evaluate(model(), DATASET, begun, limit=7)
+    assert not list(begun.glob("*.bak*"))

@@ -2,6 +2,7 @@ import io
 import json
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -184,3 +185,41 @@ def test_any_tokens_and_probabilities_give_strict_json_and_an_image(parse, token
     assert ((result.confidence >= 0) & (result.confidence <= 1)).all()
     json.dumps(result.to_dict(), allow_nan=False)
     assert result.draw().size == (64, 48)
+
+
+def test_a_result_indexes_like_an_array(parse):
+    result = parse(f"<ref>a</ref>{BOX}<box><1><2></box><ref>b</ref>{BOX}<ref>c</ref>{BOX}")
+    assert len(result) == 4 and [len(each) for each in result] == [1] * 4
+    for index, labels, points in [
+        (-2, "c", 0),
+        (slice(1, None), "bc", 1),
+        ([2, 0], "ca", 0),
+        (np.array([False, True, False, False]), "b", 0),
+        (result.confidence > 1, "", 1),
+        ([], "", 0),
+    ]:
+        chosen = result[index]
+        assert ("".join(chosen.labels), len(chosen.points)) == (labels, points)
+        assert chosen.xyxy.shape == (len(labels), 4) and len(chosen.box_starts) == len(labels)
+    with pytest.raises(IndexError):
+        result[4]
+
+
+def test_an_empty_result_is_true(parse):
+    empty = parse("<|im_end|>")
+    assert empty and len(empty) == len(empty.filter(nms=0.5)) == len(empty[:]) == 0
+
+
+@given(st.integers(0, 2**32 - 1), st.floats(0.05, 0.95), st.booleans())
+@settings(max_examples=25)
+def test_suppression_agrees_with_supervision(parse, seed, iou, agnostic):
+    rng = np.random.default_rng(seed)
+    corners = np.hstack([rng.integers(0, 400, (12, 2)), rng.integers(500, 1000, (12, 2))])
+    answer = "".join(
+        f"<ref>{rng.choice(['a', 'b'])}</ref><box>{''.join(f'<{n}>' for n in box)}</box>"
+        for box in corners
+    )
+    result = replace(parse(answer, prompts.detect(["a", "b"])), confidence=rng.random(12))
+    expected = result.to_supervision().with_nms(iou, class_agnostic=agnostic)
+    found = result.filter(nms=iou, class_agnostic=agnostic)
+    np.testing.assert_allclose(found.xyxy, expected.xyxy, rtol=1e-6)

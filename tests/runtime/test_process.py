@@ -31,7 +31,7 @@ def test_detect_runs_without_kernels_or_a_writable_cache(tmp_path):
     command = [sys.executable, "-m", "la_jax.detect", *flags, "--device", "cpu"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert [each["label"] for each in json.loads(done.stdout)["detections"]] == ["red square"]
-    _, notice, backend = done.stderr.splitlines()
+    _, notice, backend, _ = done.stderr.splitlines()
     assert "without the native kernels" in notice
     assert backend == "Back end: float32 on cpu"
 

@@ -1,9 +1,6 @@
 """A short version of benchmarks/finetune_shape.py, over the quantized base."""
 
 import json
-import os
-
-import pytest
 
 from benchmarks.finetune_shape import FLAGS as RECIPE
 from benchmarks.finetune_shape import keeps_the_old, skill
@@ -11,12 +8,12 @@ from la_jax import detect
 from la_jax.data.shapes import NEW_SHAPE
 from la_jax.evaluation import read_dataset
 from la_jax.training import draw_shapes, read_log
-from tests.support import small_gguf
+from tests.support import slow, small_gguf
 
 FLAGS = f"{RECIPE} --steps 600 --holdout 10 --validate-every 400"
 
 
-@pytest.mark.skipif(not os.environ.get("LA_JAX_SLOW"), reason="set LA_JAX_SLOW=1 to train for long")
+@slow
 def test_lora_learns_a_new_shape_and_keeps_the_old(command, tmp_path):
     base, annotations = small_gguf("small-q4_k.gguf"), draw_shapes("training", 600)
     held_out = read_dataset(draw_shapes("held-out", 30, seed=2))
