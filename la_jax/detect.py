@@ -21,6 +21,7 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from itertools import filterfalse
 
 from la_jax.cli import flags
 from la_jax.cli.places import add_place_flags, check_distinct, read_places
@@ -30,7 +31,7 @@ from la_jax.detection.job import Job
 from la_jax.detection.plan import Plan
 from la_jax.detection.summary import summary
 from la_jax.errors import LaJaxError, OptionError, install_extra
-from la_jax.files import locked
+from la_jax.files import is_stream, locked
 from la_jax.filters import Filters
 from la_jax.processing.images import Frame
 
@@ -64,13 +65,15 @@ def _detect(args: argparse.Namespace) -> int:
     # Loading may mean a download of gigabytes, so whatever can fail without it fails first.
     began, plan = time.monotonic(), _read_plan(args)
     with ExitStack() as stack:
-        for path in plan.resumable:
+        # Of many drawings the first stands for all: runs on other images may share their folder.
+        others = filter(None, [*plan.annotated[:1], plan.attention])
+        written = list(dict.fromkeys([*plan.resumable, *others]))
+        for path in filterfalse(is_stream, written):
             busy = f"Another command is writing {path}: wait for it, or choose other outputs."
             stack.enter_context(locked(path, busy))
         first_image = _first_image(plan)
         locator = flags.load_locator(args)
-        written = [*plan.resumable, *plan.annotated[:1], *filter(None, [plan.attention])]
-        check_distinct(list(dict.fromkeys(written)), locator.files)
+        check_distinct(written, locator.files)
         job = stack.enter_context(closing(Job(plan, locator, first_image)))
         try:
             job.run(progress)

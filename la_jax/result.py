@@ -73,7 +73,9 @@ class Result:
         A mask that covers just the boxes keeps every point. `answer` and `token_ids` stay whole.
         """
         if not isinstance(index, slice):
-            index = np.asarray(index) if np.size(index) else np.zeros(0, int)
+            index = np.zeros(0, int) if isinstance(index, list) and not index else np.asarray(index)
+            if index.dtype == bool and not index.ndim:
+                raise IndexError("One bool is no mask: compare np.array(result.labels) instead.")
             if index.dtype == bool and index.shape == self.confidence.shape:
                 index = np.append(index, np.ones(len(self.points), bool))
         found = self._found()

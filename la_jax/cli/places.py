@@ -69,6 +69,10 @@ def read_places(args: argparse.Namespace) -> dict[str, Any]:
     folder, annotated = _annotated(args.annotated, sources) if args.annotated else (None, [])
     yolo = args.yolo and Path(args.yolo)
 
+    folders = (source.path.parent for source in sources)
+    if yolo and _identity(yolo / "images" / "train") in map(_identity, set(folders)):
+        raise OutputError(f"{yolo}/images/train holds inputs: give --yolo another folder.")
+
     outputs = [*filter(None, files.values()), *([yolo / "data.yaml"] if yolo else [])]
     others = [Path(path) for path in (args.model, args.mmproj, args.classes_file) if path]
     check_distinct([*outputs, *annotated], [*(source.path for source in sources), *others])
@@ -100,13 +104,13 @@ def _sources(given: list[str]) -> list[Source]:
         _from_stdin() if path == "-" and not Path(path).exists() else [path] for path in given
     )
     inputs = [demo.resolve(path, demo.SAMPLE) for paths in listed for path in paths]
-    paths, named = list(dict.fromkeys(find_images(inputs))), set(inputs)
+    paths, named = find_images(inputs), set(inputs)
     folders = {path if os.path.isdir(path) else path.parent for path in inputs}  # noqa: PTH112
     root = os.path.commonpath([os.path.abspath(folder) for folder in folders])  # noqa: PTH100
-    return [
-        Source(path, name, path in named)
-        for path, name in zip(paths, relative_to(root, paths), strict=True)
-    ]
+    by_name: dict[str, Path] = {}  # a file that is given twice, however it is spelled, counts once
+    for name, path in zip(relative_to(root, paths), paths, strict=True):
+        by_name.setdefault(name, path)
+    return [Source(path, name, path in named) for name, path in by_name.items()]
 
 
 def _from_stdin() -> list[str]:

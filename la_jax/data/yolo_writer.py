@@ -13,7 +13,7 @@ from typing import Any
 from PIL import Image
 
 from la_jax.files import Ledger, clear_leftovers
-from la_jax.files.ledger import set_aside
+from la_jax.files.ledger import same_origin, set_aside
 from la_jax.processing.images import Frame
 
 _COPIED = {"JPEG": (".jpg", ".jpeg"), "PNG": (".png",)}
@@ -26,7 +26,7 @@ class YoloExport:
     """Images must be added in the same order in every run: it fixes their names and class ids."""
 
     def __init__(self, folder: Path, classes: Sequence[str], settings: str) -> None:
-        self._folder, self._ledger, self._settings = folder, Ledger(folder), settings
+        self.folder, self._ledger, self._settings = folder, Ledger(folder), settings
         self._ids = {name: number for number, name in enumerate(classes)}
         self._stems: dict[str, str] = {}  # by the image's name
         self._taken: set[str] = set()
@@ -44,16 +44,16 @@ class YoloExport:
         image = self._exported_image(name, note) or (
             frame and self._export_image(name, frame, note)
         )
-        labels = self._folder / "labels" / "train" / f"{self._stem(name)}.txt"
+        labels = self.folder / "labels" / "train" / f"{self._stem(name)}.txt"
         text = "".join(self._label(box, record["image"]) for box in record["detections"])
-        self._write(labels, text)
+        self._write(labels, text, note)
         self._written |= {labels, image or labels}
         if self._described != len(self._ids):
             self._describe()
 
     def set_aside_others(self) -> None:
         """What we wrote for other inputs would otherwise be trained on, with wrong class ids."""
-        for path in (self._folder / name for name in self._ledger.names()):
+        for path in (self.folder / name for name in self._ledger.names()):
             if path.parent.name == "train" and path not in self._written and path.exists():
                 set_aside(path, "belongs to none of these images")
 
@@ -70,14 +70,16 @@ class YoloExport:
         names = [
             f"  {n}: {_quoted(name)}\n" for name, n in (self._ids or {"unlabelled": 0}).items()
         ]
-        self._write(self._folder / "data.yaml", "".join([_HEADER, "names:\n", *names]))
+        self._write(
+            self.folder / "data.yaml", "".join([_HEADER, "names:\n", *names]), self._settings
+        )
         self._described = len(self._ids)
 
-    def _write(self, path: Path, text: str) -> None:
+    def _write(self, path: Path, text: str, note: str) -> None:
         """A file that would be written as before is left alone, with any correction in it."""
-        note = f"{self._settings} {zlib.crc32(text.encode()):08x}"
+        note = f"{note} {zlib.crc32(text.encode()):08x}"
         if self._ledger.note(path) != note or not path.exists():
-            self._ledger.write_text(path, text, note, lambda old: old.startswith(self._settings))
+            self._ledger.write_text(path, text, note, same_origin(note))
 
     def _exported_image(self, name: str, note: str) -> Path | None:
         options = (self._image_path(name, suffix) for suffix in (".jpg", ".jpeg", ".png"))
@@ -88,7 +90,7 @@ class YoloExport:
         original = Path(frame.path or "")
         is_plain = frame.number is None and _is_plain(original, frame.image)
         path = self._image_path(name, original.suffix.lower() if is_plain else ".png")
-        with self._ledger.replacing(path, note) as draft:
+        with self._ledger.replacing(path, note, same_origin(note)) as draft:
             if is_plain:
                 shutil.copyfile(original, draft)
             else:
@@ -96,7 +98,7 @@ class YoloExport:
         return path
 
     def _image_path(self, name: str, suffix: str) -> Path:
-        return self._folder / "images" / "train" / f"{self._stem(name)}{suffix}"
+        return self.folder / "images" / "train" / f"{self._stem(name)}{suffix}"
 
     def _stem(self, name: str) -> str:
         """An image and its labels are paired by stem, so stems must differ."""

@@ -15,6 +15,7 @@ from la_jax.detection.sources import Source
 from la_jax.drawing.annotate import Mark, annotate
 from la_jax.errors import OutputError
 from la_jax.files import Ledger, clear_leftovers
+from la_jax.files.ledger import same_origin
 from la_jax.processing.images import Frame
 from la_jax.processing.video import is_video, write_video
 
@@ -25,6 +26,7 @@ class Drawings:
     """`paths` has one for each source, all in or below `folder`."""
 
     def __init__(self, folder: Path, paths: Sequence[Path], classes: Sequence[str]) -> None:
+        self.folder = folder
         self._ledger, self._paths, self._classes = Ledger(folder), paths, classes
         for parent, inside in itertools.groupby(
             sorted(paths, key=lambda p: p.parts[:-1]), lambda p: p.parent
@@ -48,7 +50,7 @@ class Drawings:
         kind = Image.registered_extensions().get(path.suffix.lower())
         # Full colour resolution, or JPEG would smear the thin coloured lines.
         details: dict[str, Any] = {"quality": 92, "subsampling": 0} if kind == "JPEG" else {}
-        with self._ledger.replacing(path, note) as draft:
+        with self._ledger.replacing(path, note, same_origin(note)) as draft:
             try:
                 image.save(draft, kind if kind in Image.SAVE else "PNG", **details)
             except ValueError as error:
@@ -62,7 +64,7 @@ class Drawings:
         every: int,
         note: str,
     ) -> None:
-        with self._ledger.replacing(self.path(source), note) as draft:
+        with self._ledger.replacing(self.path(source), note, same_origin(note)) as draft:
             write_video(draft, itertools.starmap(self._drawn, frames), original, every)
         log.info("Wrote %s", self.path(source))
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import logging
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,17 +33,18 @@ class Outputs:
     def __init__(self, plan: Plan, store: Store, settings: str) -> None:
         self._plan, self._store = plan, store
         self.failures: dict[int, list[Record]] = {}  # by source; they are tried again in every run
-        self._settings = _digest([settings, repr(plan.filters)])
-        self._note = f"{self._settings} {_digest([source.name for source in plan.sources])}"
+        self._asked, self._settings = settings, _digest([settings, repr(plan.filters)])
+        self._note = " ".join(
+            [self._settings, _digest(store.keys()), _digest(store.left_out or [])]
+        )
         self._due = 0.0
         is_file = plan.output is not None and not is_stream(plan.output)
         self._file = LinesFile(plan.output) if plan.output and is_file else None
         self._stream = None if is_file else Stream(plan.output)
         classes = plan.questions.classes
-        self._drawings = plan.annotated_folder and Drawings(
-            plan.annotated_folder, plan.annotated, classes
-        )
-        self._yolo = plan.yolo and YoloExport(plan.yolo, classes, self._settings)
+        folder = plan.annotated_folder
+        self._drawings = Drawings(folder, plan.annotated, classes) if folder else None
+        self._yolo = YoloExport(plan.yolo, classes, settings) if plan.yolo else None
         for path in filter(None, (plan.output, plan.coco, plan.attention)):
             clear_leftovers(path.resolve().parent, [path.resolve().name])
 
@@ -53,15 +55,17 @@ class Outputs:
 
     def lacks_image(self, source: int, record: Record) -> bool:
         """Whether an earlier run's record still has to be drawn, or its image exported."""
-        note, frame = self._note_of(source), record.get("frame")
-        drawn = self._drawings and not is_video(self._plan.sources[source].path)
-        return bool(
-            (drawn and self._drawings and self._drawings.lacks(source, frame, note))
-            or (self._yolo and self._yolo.lacks_image(self._name(source, record), note))
-        )
+        drawings, yolo = self._drawings, self._yolo
+        if yolo and yolo.lacks_image(
+            self._name(source, record), self._note_of(source, yolo.folder)
+        ):
+            return True
+        if drawings is None or is_video(self._plan.sources[source].path):
+            return False
+        return drawings.lacks(source, record.get("frame"), self._note_of(source, drawings.folder))
 
     def add(self, source: int, record: Record, frame: Frame | None, is_new: bool) -> None:
-        note, record = self._note_of(source), filtered(record, self._plan.filters)
+        record = filtered(record, self._plan.filters)
         if "error" in record:
             self.failures.setdefault(source, []).append(record)
         if self._stream:
@@ -71,8 +75,10 @@ class Outputs:
         if "error" not in record:
             path = self._plan.sources[source].path
             if frame and self._drawings and not is_video(path):
+                note = self._note_of(source, self._drawings.folder)
                 self._drawings.write_image(source, frame, record, note)
             if self._yolo:
+                note = self._note_of(source, self._yolo.folder)
                 self._yolo.add(self._name(source, record), record, frame, note)
         if is_new and time.monotonic() > self._due:
             self.rewrite(is_last=False)
@@ -80,8 +86,10 @@ class Outputs:
     def end_video(self, source: int) -> None:
         """A video cannot be appended to, so it is drawn from the records in a second pass."""
         plan, done = self._plan, set(self._store.frames(source))
-        note = _digest([self._settings, self._store.content(source), len(done)])
-        if not (self._drawings and done and self._drawings.lacks(source, None, note)):
+        if not (self._drawings and done):
+            return
+        note = self._note_of(source, self._drawings.folder, len(done))
+        if not self._drawings.lacks(source, None, note):
             return
 
         def frames() -> Iterator[tuple[Frame, Record]]:
@@ -136,14 +144,21 @@ class Outputs:
 
     def _supersedes(self, note: str) -> bool:
         """Whether what is written now holds all that a file with this note did."""
-        same_settings = note.startswith(self._settings)
-        return note == self._note or (same_settings and not self._store.has_other_sources)
+        settings, sources, left_out = self._note.split()
+        if note.startswith(f"{settings} {sources}"):
+            return True
+        has_only_grown = self._store.left_out == [] or (
+            self._store.left_out and note.endswith(left_out)
+        )
+        return note.startswith(settings) and bool(has_only_grown)
 
     def _name(self, source: int, record: Record) -> str:
         return frame_name(self._plan.sources[source].name, record.get("frame"))
 
-    def _note_of(self, source: int) -> str:
-        return _digest([self._settings, self._store.content(source)])
+    def _note_of(self, source: int, folder: Path, *details: object) -> str:
+        """For a file made from one source. It replaces one whose note has the same first word."""
+        origin = _digest([self._asked, os.path.relpath(self._plan.sources[source].path, folder)])
+        return f"{origin} {_digest([self._settings, self._store.content(source), *details])}"
 
 
 def _report_coco(path: Path, images: int, points: int) -> None:

@@ -1,5 +1,6 @@
 """What a job reads, asks and writes. All of it is settled before the model loads."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ class Plan:
     @property
     def resumable(self) -> list[Path]:
         """The outputs that a journal is kept beside."""
-        video = [path for path in self.annotated[:1] if len(self.sources) == 1 and is_video(path)]
+        video = itertools.islice(filter(is_video, self.annotated), 1)
         dataset = [self.yolo / "data.yaml"] if self.yolo else []
         paths = filter(None, (self.output, self.coco, *video, *dataset))
         return [path for path in paths if not is_stream(path)]

@@ -41,7 +41,8 @@ class Store:
         self._fullest = max(journals, key=lambda path: path.stat().st_size if path.exists() else 0)
         self._base = self._read()
         self._keys = relative_to(self._base, [source.path for source in sources])
-        self.has_other_sources = bool(self._files.keys() - set(self._keys))
+        # The files that earlier runs did and this one leaves out. None if there was no such run.
+        self.left_out = sorted(self._files.keys() - set(self._keys)) if self._files else None
         self._stack = contextlib.ExitStack()
         self._journals: list[Journal] = []
         for key, source in zip(self._keys, sources, strict=True):
@@ -50,6 +51,10 @@ class Store:
 
     def close(self) -> None:
         self._stack.close()
+
+    def keys(self) -> list[str]:
+        """A name for each source that does not depend on how its path is spelled."""
+        return self._keys
 
     def is_finished(self, source: int) -> bool:
         return (file := self._files.get(self._keys[source])) is not None and file.ended

@@ -31,6 +31,11 @@ class Ledger:
     def names(self) -> list[str]:
         return list(self._entries)
 
+    def untouched(self) -> list[Path]:
+        """The files that still have the size that we gave them."""
+        sizes = {self.folder / name: entries[-1]["size"] for name, entries in self._entries.items()}
+        return [p for p, size in sizes.items() if p.is_file() and p.stat().st_size == size]
+
     def note(self, path: Path) -> str | None:
         """That of the last write, if there was one."""
         entries = self._entries.get(self._name(path))
@@ -63,7 +68,11 @@ class Ledger:
         def commit(draft: Path, target: Path) -> None:
             digest = file_digest(draft)
             unchanged = target.exists() and file_digest(target) == digest
-            if target.exists() and not unchanged:
+            is_known = self._name(path) in self._entries
+            if unchanged and not is_known:
+                return  # it is someone else's, even if we would write the same
+            # An empty file, as mktemp makes, holds nothing, unless someone emptied one of ours.
+            if target.exists() and not unchanged and (is_known or target.stat().st_size):
                 entry = self.entry_of(path, may_follow)
                 if entry is None or not supersedes(entry.get("note", "")):
                     why = (
@@ -103,6 +112,11 @@ class Ledger:
                 case {"version": 1, "file": str(name), "size": int(), "sha256": str()}:
                     found[name] = [*found.get(name, [])[-1:], entry]
         return found
+
+
+def same_origin(note: str) -> Callable[[str], bool]:
+    """A `supersedes` for notes whose first word says what a file was made from."""
+    return lambda old: old.partition(" ")[0] == note.partition(" ")[0]
 
 
 def set_aside(path: Path, why: str) -> None:

@@ -27,9 +27,14 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
         if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
             found.append(path)
             continue
-        files = list(_files_below(path, ancestors=(), skipped=frozenset()))
+        written: set[str] = set()
+        files = list(_files_below(path, (), written))
         images = [Path(file) for file in files if file[file.rfind(".") :].lower() in SUFFIXES]
-        if videos := sum(map(is_video, files)):
+        originals = [image for image in images if str(image) not in written]
+        if 0 < len(originals) < len(images):  # a folder of nothing else was named for them
+            log.info("Leaving out %d images that la-jax wrote.", len(images) - len(originals))
+            images = originals
+        if videos := sum(is_video(file) and str(Path(file)) not in written for file in files):
             log.warning(
                 "%s also holds %d videos, which are read only if you name them.", path, videos
             )
@@ -39,10 +44,8 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return found
 
 
-def _files_below(
-    folder: Path, ancestors: tuple[Path, ...], skipped: frozenset[str]
-) -> Iterator[str]:
-    """Links are followed, unless they lead back up. What we wrote into a subfolder is no input."""
+def _files_below(folder: Path, ancestors: tuple[Path, ...], written: set[str]) -> Iterator[str]:
+    """Links are followed, unless they lead back up. Our own files are also added to `written`."""
     real = folder.resolve()
     if any(real == above or real in above.parents for above in ancestors):
         return
@@ -51,14 +54,12 @@ def _files_below(
     except OSError as error:
         log.warning("Cannot look into %s (%s), so its images are left out.", folder, error.strerror)
         return
-    if ancestors and (written := ledger.Ledger(folder).names()):
-        log.info("Leaving out the %d files that la-jax wrote to %s.", len(written), folder)
-        skipped |= {str(folder / name) for name in written}
+    written.update(map(str, ledger.Ledger(folder).untouched()))
     for entry in entries:
         # Hidden names include the "._photo.jpg" companions that macOS leaves in archives.
-        if entry.name.startswith(".") or (skipped and str(folder / entry.name) in skipped):
+        if entry.name.startswith("."):
             continue
         if entry.is_dir(follow_symlinks=False) or (entry.is_symlink() and os.path.isdir(entry)):  # noqa: PTH112
-            yield from _files_below(folder / entry.name, (*ancestors, real), skipped)
+            yield from _files_below(folder / entry.name, (*ancestors, real), written)
         else:
             yield entry.path

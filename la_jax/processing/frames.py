@@ -21,7 +21,7 @@ def frames_of(
     path: str | os.PathLike[str], wanted: Callable[[int], bool], allow_truncated: bool
 ) -> Iterator[Frame]:
     if is_video(path):
-        yield from read_video(demo.resolve(path, demo.SAMPLE), wanted)
+        yield from read_video(demo.resolve(path, demo.SAMPLE), wanted, allow_truncated)
         return
     with open_pages(path, allow_truncated) as pages:
         for page in filter(wanted, range(pages.count)):

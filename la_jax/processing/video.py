@@ -1,6 +1,7 @@
 """Reading and writing video through PyAV, a frame at a time."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
@@ -9,6 +10,8 @@ from typing import Any
 
 from la_jax.errors import ImageError, OutputError, install_extra
 from la_jax.processing.images import Frame
+
+log = logging.getLogger(__name__)
 
 SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
@@ -23,18 +26,30 @@ def is_video(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).lower().endswith(SUFFIXES)
 
 
-def read_video(path: Path, wanted: Callable[[int], bool]) -> Iterator[Frame]:
+def read_video(path: Path, wanted: Callable[[int], bool], allow_truncated: bool) -> Iterator[Frame]:
     """The frames whose numbers are wanted, turned upright. Raises `ImageError` where it breaks."""
     with _opened(path) as (container, stream):
-        rate, start, number = _rate(stream), None, -1
-        for number, frame in enumerate(container.decode(stream)):
-            time = number / rate if frame.time is None else frame.time
-            start = time if start is None else start
-            if wanted(number):
-                image = frame.to_image().rotate(frame.rotation, expand=True)
-                yield Frame(image, str(path), number, round(float(time - start), 6))
+        rate, start, seconds, number = _rate(stream), None, 0.0, -1
+        try:
+            for number, frame in enumerate(container.decode(stream)):
+                time = number / rate if frame.time is None else frame.time
+                start = time if start is None else start
+                seconds = round(float(time - start), 6)
+                if wanted(number):
+                    image = frame.to_image().rotate(frame.rotation, expand=True)
+                    yield Frame(image, str(path), number, seconds)
+        except _av(path).FFmpegError as error:
+            if not allow_truncated:
+                raise ImageError(
+                    f"{path} is damaged after {number + 1} frames ({error.strerror}): copy it "
+                    "again, or accept those with --allow-truncated."
+                ) from error
         if number < 0:
             raise ImageError(f"{path} has no frames: give a video that plays.")
+        # Most containers just stop where the file does. What they state is only roughly true.
+        stated = max(float(stream.frames / rate), (container.duration or 0) / 1e6)
+        if seconds + 2 / rate < 0.9 * stated:
+            log.warning("%s ends after %.1f of its %.1f seconds.", path, seconds, stated)
 
 
 def frame_count(path: Path) -> int:

@@ -121,3 +121,11 @@ def test_the_last_line_sums_up_unless_quiet(command):
     assert last.startswith("Done: 4 images, 6 boxes (3 'cat', 3 'dog'), 1 failed, in ")
     (only,) = command(*ASK, "--quiet").err.splitlines()
     assert only.startswith("error: photos/c.png")
+
+
+def test_a_corrected_label_never_passes_to_another_image(command):
+    command(*ASK, "--yolo", "set")
+    Path("set/labels/train/a.txt").write_text("mine")
+    Image.new("RGB", (200, 100)).save("photos/a.jpg")
+    command(*ASK, "--yolo", "set")
+    assert Path("set/labels/train/a.txt.bak").read_text() == "mine"

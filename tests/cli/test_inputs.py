@@ -96,3 +96,8 @@ def test_classes_come_from_a_file(command, locator, encoding):
 def test_a_file_that_holds_no_classes_is_refused(command, name):
     outcome = command("--input", "demo", "--classes-file", name)
     assert outcome.status == 1 and outcome.err.splitlines()[-1].startswith("error: ")
+
+
+def test_a_file_given_twice_counts_once(command):
+    outcome = command("--input", "photos", Path("photos/a.png").absolute(), "--query", "a")
+    assert len(outcome.records) == 3

@@ -91,7 +91,10 @@ def test_a_killed_run_ends_as_an_unbroken_one(photos, tmp_path):
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
 @pytest.mark.parametrize("library", ["numpy", "jaxlib", "tokenizers"])
 @pytest.mark.parametrize("words", [["la_jax.detect"], ["la_jax", "detect"]])
-def test_ctrl_c_during_an_import_is_one_line(photos, words, library):
+def test_ctrl_c_during_an_import_is_one_line(photos, words, library, request):
+    # A child would inherit it if Ctrl-C were ignored, as it is in a background job.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     flags = ["--model", "demo", "--input", photos, "--classes", "red square"]
     with subprocess.Popen(
         [sys.executable, "-m", *words, *flags],
@@ -99,7 +102,6 @@ def test_ctrl_c_during_an_import_is_one_line(photos, words, library):
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         while library not in Path(f"/proc/{process.pid}/maps").read_text():
             assert process.poll() is None

@@ -128,10 +128,10 @@ def test_a_correction_made_while_it_runs_survives(command, locator):
     assert Path("labels.json.bak").read_text() == "mine"
 
 
-@pytest.mark.parametrize("held", ["out.jsonl", "labels.json"])
+@pytest.mark.parametrize("held", ["out.jsonl", "labels.json", "a.png"])
 def test_a_second_run_is_refused(command, locator, held):
     with locked(Path(held), ""):
-        outcome = command(*BOTH)
+        outcome = command(*BOTH, "--annotated", ".")
     assert outcome.status == 1 and f"Another command is writing {held}" in outcome.err
     assert locator.asked() == [] and listing(".") == ALL
 
@@ -182,3 +182,43 @@ def test_a_later_journal_is_refused(command):
     command(*ASK, "--output", "o")
     next(Path().glob(".o.*.journal")).write_text('{"version": 2}\n')
     assert "from a later la_jax" in command(*ASK, "--output", "o").err
+
+
+def test_another_folder_with_the_same_names_replaces_nothing(command):
+    outputs = "--output", "o", "--coco", "c", "--annotated", "d", "--yolo", "y", "--classes", "cat"
+    contents = set()
+    for number, day in enumerate(["day1", "day2"], 1):
+        Path(day).mkdir()
+        Image.new("RGB", (100 * number, 100)).save(f"{day}/1.png")
+        command("--input", day, *outputs)
+        assert contents <= (contents := set(read(*listing("."))))
+    assert {"o.bak", "c.bak", "d/1.png.bak", "y/images/train/1.png.bak"} <= set(backups())
+
+
+def test_a_removed_image_costs_one_backup(command):
+    command(*BOTH)
+    Path("photos/b.webp").unlink()
+    for name in "cde":
+        Image.new("RGB", (9, 9)).save(f"photos/{name}.png")
+        command(*BOTH)
+    assert backups() == ["labels.json.bak", "out.jsonl.bak"]
+
+
+def test_a_copy_of_what_we_would_write_stays_its_owners(command):
+    Path("set/images/train").mkdir(parents=True)
+    theirs = Path(shutil.copy("photos/a.png", "set/images/train")).read_bytes()
+    assert "holds inputs" in command("--input", "set", "--query", "a", "--yolo", "set").err
+    command(*ASK, "--yolo", "set")
+    Image.new("RGB", (9, 9)).save("photos/a.png")
+    command(*ASK, "--yolo", "set")
+    assert read("set/images/train/a.png.bak") == [theirs]
+
+
+def test_a_dataset_in_the_input_folder_itself_does_not_grow(command):
+    assert [len(command(*ASK, "--yolo", "photos").records) for _ in range(2)] == [3, 3]
+
+
+def test_an_empty_file_needs_no_backup(command):
+    Path("out.jsonl").touch()
+    command(*BOTH)
+    assert len(lines("out.jsonl")) == 3 and not backups()

@@ -13,10 +13,10 @@ ASK = "--input", "clip.mp4", "--classes", "cat"
 pytestmark = pytest.mark.usefixtures("locator")
 
 
-def write_clip(path, frames=10, rotation=0):
+def write_clip(path, frames=10, rotation=0, codec="h264"):
     """Five frames a second, each brighter than the last, with a red top left corner."""
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("h264", 5, width=96, height=64)
+        stream = container.add_stream(codec, 5, width=96, height=64)
         stream.set_display_rotation(rotation)
         for number in range(frames):
             pixels = np.full((64, 96, 3), 20 * number, np.uint8)
@@ -73,3 +73,22 @@ def test_a_damaged_video_is_one_line(command):
 def test_videos_in_a_folder_are_named(command):
     write_clip("photos/clip.mp4")
     assert "1 videos" in command("--input", "photos", "--query", "a").err
+
+
+@pytest.mark.parametrize("name, codec", [("a.avi", "mpeg4"), ("a.mkv", "mpeg4"), ("a.webm", "vp8")])
+def test_a_video_that_ends_early_is_named(command, name, codec):
+    write_clip(name, 13, codec=codec)
+    words = "--input", name, "--query", "a", "--allow-truncated"
+    assert "warning" not in command(*words).err
+    with av.open(name) as container:
+        end = [packet.pos for packet in container.demux()][6]
+    Path(name).write_bytes(Path(name).read_bytes()[: end + 12])
+    outcome = command(*words)
+    assert outcome.status == 0 and "of its 2.6 seconds" in outcome.err
+
+
+def test_several_annotated_videos_resume(command, locator):
+    write_clip("a.mp4"), write_clip("b.mp4")
+    for count in 20, 0:
+        command("--input", "a.mp4", "b.mp4", "--query", "a", "--annotated", "drawn")
+        assert len(locator.asked()) == count

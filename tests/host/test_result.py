@@ -201,8 +201,11 @@ def test_a_result_indexes_like_an_array(parse):
         chosen = result[index]
         assert ("".join(chosen.labels), len(chosen.points)) == (labels, points)
         assert chosen.xyxy.shape == (len(labels), 4) and len(chosen.box_starts) == len(labels)
-    with pytest.raises(IndexError):
-        result[4]
+    for index in 4, result.labels == "a":
+        with pytest.raises(IndexError):
+            result[index]
+    points = result[3:]
+    assert len(points[points.confidence > 0]) == 1
 
 
 def test_an_empty_result_is_true(parse):
