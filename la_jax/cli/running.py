@@ -1,6 +1,7 @@
 """How every command talks and ends: results on stdout, all else on stderr, no tracebacks."""
 
 import contextlib
+import gc
 import logging
 import os
 import re
@@ -38,7 +39,11 @@ def run(command: Callable[[], int | None], quiet: bool = False, also_on: Iterabl
     for name in "stdout", "stderr":
         if getattr(sys, name) is None:  # the caller closed it
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
-    with _messages_on_stderr(quiet), signals.interruptible(signal.SIGINT, *also_on):
+    with (
+        _messages_on_stderr(quiet),
+        _fewer_collections(),
+        signals.interruptible(signal.SIGINT, *also_on),
+    ):
         try:
             status = command() or 0
             sys.stdout.flush()
@@ -104,6 +109,17 @@ def _messages_on_stderr(quiet: bool) -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Importing and tracing make many objects and little garbage, so collecting slows a start."""
+    before = gc.get_threshold()
+    gc.set_threshold(20_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _drop_unwritable_output() -> None:
