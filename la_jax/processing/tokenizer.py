@@ -1,6 +1,5 @@
 """Qwen2's byte-level BPE, with a say in which added tokens count as markup."""
 
-import itertools
 import json
 import re
 import threading
@@ -46,7 +45,7 @@ class Tokenizer:
         self.merges = tuple(merges)
         self.added = frozenset(added)
         self._added_ids = {self.tokens[index]: index for index in self.added}
-        self._small_builds = itertools.count()
+        self._small_builds = 0
 
     def encode(self, text: str, markup: Collection[str] | None = None) -> list[int]:
         """Added tokens in `markup` (by default all) become one id each; the rest stay text."""
@@ -81,10 +80,11 @@ class Tokenizer:
             spelled = _spell_bytes(text)
         except UnicodeEncodeError as error:
             raise PromptError(f"{text[:60]!r} is not valid Unicode: give it as UTF-8.") from error
-        if len(spelled) > _SHORT_TEXT or next(self._small_builds) >= _MOST_SMALL_BUILDS:
+        if len(spelled) > _SHORT_TEXT or self._small_builds >= _MOST_SMALL_BUILDS:
             with _BUILDING:
                 bpe = self._whole_bpe
             return bpe(text)
+        self._small_builds += 1
         # Building the BPE of all 150,000 tokens takes a second. Only tokens that occur in the
         # text can take part in its merges, and a BPE of those takes two milliseconds.
         occurring = {
