@@ -96,7 +96,7 @@ def test_the_detect_command_writes_each_format(tmp_path, capsys, name, opening):
     words = ["--model", "demo", "--classes", "red square", "--attention", str(tmp_path / name)]
     assert detect.main(words) == 0
     assert len(json.loads(capsys.readouterr().out)["detections"]) == 1
-    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert sorted([path.name for path in tmp_path.iterdir()]) == [".la-jax-written", name]
     assert (tmp_path / name).read_bytes().startswith(opening)
 
 
