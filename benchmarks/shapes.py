@@ -11,6 +11,7 @@ from flax.traverse_util import unflatten_dict
 from benchmarks.seeded import stored_format
 from la_jax.checkpoints.names import Entry, tensor_table
 from la_jax.config import Config, Options
+from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import Method, begin
 from la_jax.formats import Format
@@ -66,8 +67,9 @@ def stages(config: Config, params: Params, patches: int) -> dict[str, tuple[Any,
     )
     cache = jax.eval_shape(lambda: empty_cache(config.language, slots))
     method, sampling = Method(config, MODES["hybrid"], guard=True), Sampling.of(Options())
+    key, grammar = jax.random.key(0), Grammar.accepting_all(config.tokens, slots)
     state = jax.eval_shape(
-        lambda kv, ids: begin(method.mode, kv, ids, 1, 1, jax.random.key(0)), cache, tokens
+        lambda *both: begin(method.mode, *both, 1, 1, key, grammar), cache, tokens
     )
     jitted = Definition.of(LocateAnything(config)).jitted
     return {

@@ -5,6 +5,7 @@ from .config import Config as Config
 from .config import Options as Options
 from .decoding.generate import Generation as Generation
 from .decoding.generate import generate as generate
+from .decoding.grammar import Grammar as Grammar
 from .decoding.scoring import score as score
 from .errors import LaJaxError as LaJaxError
 from .loading import load as load

@@ -3,15 +3,18 @@
 All are hashable, so they serve as static arguments of `jax.jit`.
 """
 
+import difflib
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from la_jax.errors import OptionError
 from la_jax.modes import MODES
 
 DEFAULT_MODEL = "mudler/locate-anything.cpp-gguf:q8_0"
+CLASSES_PER_QUERY = 10  # for a checkpoint that does not say
 
 Precision = Literal["tuned", "exact", "int8"]
 Template = Literal["jinja", "worker"]
@@ -106,6 +109,9 @@ class Config:
     vision: VisionConfig
     language: LanguageConfig
     tokens: TokenIds
+    # The most classes that the model answers well in one question. It changes no program, so it is
+    # left out of comparisons, and out of the repr, by which stored runs know their model.
+    classes_per_query: int = field(default=CLASSES_PER_QUERY, repr=False, compare=False)
     block_size: ClassVar[int] = 6  # the block rules are written for <box>, four numbers, </box>
 
     @classmethod
@@ -187,6 +193,17 @@ class Options:
         ):
             if not (isinstance(value := getattr(self, name), Real) and holds(value)):
                 raise OptionError(f"{name} is {value!r}: use a number {wanted}.")
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+        """From a user's keywords, among which may be a slip or another library's option."""
+        names = [each.name for each in fields(cls)]
+        if unknown := next((name for name in keywords if name not in names), None):
+            remedy = f"use {' or '.join(difflib.get_close_matches(unknown, names, 1) or names)}"
+            if unknown in ("conf", "iou", "threshold", "min_score", "nms"):
+                remedy = "to drop boxes, use result.filter(min_score=..., nms=...)"
+            raise OptionError(f"There is no option {unknown!r} here: {remedy}.")
+        return cls(**keywords)
 
 
 def precision_of(backend: Backend) -> Precision:

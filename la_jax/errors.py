@@ -1,5 +1,9 @@
 """The errors that users may see. Each message is one line with the cause and the remedy."""
 
+from typing import TypeVar
+
+Value = TypeVar("Value")
+
 
 class LaJaxError(Exception):
     """Bad input or a missing resource, as opposed to a bug."""
@@ -38,6 +42,13 @@ class TrainingError(LaJaxError):
 
 class OutputError(LaJaxError):
     """A place that cannot be written to."""
+
+
+def or_raise(answer: Value | LaJaxError) -> Value:
+    """For what `ask_many` yields."""
+    if isinstance(answer, LaJaxError):
+        raise answer
+    return answer
 
 
 def is_out_of_memory(error: Exception) -> bool:

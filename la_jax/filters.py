@@ -51,12 +51,16 @@ def unsuppressed(
     for at, box in enumerate(boxes):
         if kept[at]:
             rivals = names[at + 1 :] == names[at]
-            kept[at + 1 :] &= ~(rivals & (_iou(box, boxes[at + 1 :]) > threshold))
+            kept[at + 1 :] &= ~(rivals & (iou(box, boxes[at + 1 :]) > threshold))
     return kept
 
 
-def _iou(box: np.ndarray, others: np.ndarray) -> np.ndarray:
-    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
-    shared = sides.clip(min=0).prod(axis=1)
+def iou(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    shared = shared_area(box, others)
     union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared
     return shared / np.maximum(union, 1e-12)
+
+
+def shared_area(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+    return sides.clip(min=0).prod(axis=1)

@@ -1,7 +1,8 @@
 """The object that users hold: a loaded model that answers questions about images."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,7 +10,7 @@ import jax
 
 from la_jax import prompts
 from la_jax.config import DEFAULT_MODEL, Config, Options, Precision, Template
-from la_jax.errors import EditError, LaJaxError, OptionError
+from la_jax.errors import EditError, LaJaxError, OptionError, or_raise
 from la_jax.loading import Source, open_model, place
 from la_jax.model.composite import LocateAnything
 from la_jax.ops.devices import Devices, describe, find_devices, refuse_forked_child
@@ -38,10 +39,14 @@ from la_jax.runtime.tiled import answer_in_tiles
 if TYPE_CHECKING:
     from la_jax.explain import Explanation
 
+Results = Result | Any  # a list of results for a list of images
+
 
 class Locator:
     """Safe to share between threads. `**options` everywhere are the fields of `Options`,
     `ask_many`'s `tile` and `tile_overlap`, and the visual prompt that `ask` describes.
+
+    The methods from `detect` to `gui` give a list of results for a list of images.
 
     `Locator.load` opens a checkpoint; the constructor takes what `la_jax.load` gives, changed as
     you like. Each call uses the parameters and the model's code as they are at that moment.
@@ -64,7 +69,7 @@ class Locator:
         if device and mesh is not None:
             params = jax.device_put(params, devices[0])
         self._build(Definition.of(model_class(config)), params, tokenizer, devices)
-        self.files = ()
+        self._config, self.files = config, ()
 
     @classmethod
     def load(
@@ -100,7 +105,7 @@ class Locator:
 
     @property
     def config(self) -> Config:
-        return self._engine.config
+        return self._config  # the engine may share an equal one with other checkpoints
 
     @property
     def params(self) -> Params:
@@ -176,7 +181,7 @@ class Locator:
         keywords `visual_prompt`, `visual_prompt_box`, `visual_prompt_box_format` and
         `replace_text` show what to find, which the published weights were not trained for.
         """
-        return _or_raise(next(self.ask_many([(image, prompt)], **options)))
+        return or_raise(next(self.ask_many([(image, prompt)], **options)))
 
     def ask_many(
         self,
@@ -210,45 +215,46 @@ class Locator:
         *,
         classes_per_query: int | None = None,
         **options: Any,
-    ) -> Result:
-        """Every instance of each class. Ask for a long list in groups: the model garbles it."""
+    ) -> Results:
+        """Every instance of each class.
+
+        They are asked for in groups, by default of `config.classes_per_query`. Any that an answer
+        leaves out is asked for once more.
+        """
         names = prompts.detect(classes).classes
-        queries = prompts.detect_in_groups(names, classes_per_query)
-        # A stream can be read only once.
-        images = [read_image(each) if hasattr(each, "read") else each for each in as_list(image)]
-        image = images if images[1:] else images[0]
-        answers = self.ask_many([(image, query) for query in queries], **options)
-        results = [_or_raise(answer) for answer in answers]
-        return merge_results(results, names if results[0].classes else ())
+        size = self.config.classes_per_query if classes_per_query is None else classes_per_query
+        return self._about_each(image, prompts.detect_in_groups(names, size), options, names)
 
     def detect_visual_prompt(
         self, image: Images, visual_prompt: Images | None = None, **options: Any
-    ) -> Result:
+    ) -> Results:
         """Everything like an example. The published weights were not trained for this."""
         if not VisualPrompt.of(options := options | {"visual_prompt": visual_prompt}):
             raise OptionError("There is no example: give visual_prompt or visual_prompt_box.")
-        return self.ask(image, prompts.category_set(), **options)
+        return self._about_each(image, [prompts.category_set()], options)
 
-    def ground(self, image: Images, phrase: str, *, single: bool = False, **options: Any) -> Result:
+    def ground(
+        self, image: Images, phrase: str, *, single: bool = False, **options: Any
+    ) -> Results:
         """Everything that fits a description, or with `single` the one thing."""
         task = prompts.ground_one if single else prompts.ground
-        return self.ask(image, task(phrase), **options)
+        return self._about_each(image, [task(phrase)], options)
 
-    def point(self, image: Images, phrase: str, **options: Any) -> Result:
+    def point(self, image: Images, phrase: str, **options: Any) -> Results:
         """Points in place of boxes."""
-        return self.ask(image, prompts.point(phrase), **options)
+        return self._about_each(image, [prompts.point(phrase)], options)
 
-    def find_text(self, image: Images, text: str, **options: Any) -> Result:
+    def find_text(self, image: Images, text: str, **options: Any) -> Results:
         """Where these words are written."""
-        return self.ask(image, prompts.find_text(text), **options)
+        return self._about_each(image, [prompts.find_text(text)], options)
 
-    def read_text(self, image: Images, **options: Any) -> Result:
+    def read_text(self, image: Images, **options: Any) -> Results:
         """All the writing, each box labelled with its words."""
-        return self.ask(image, prompts.read_text(), **options)
+        return self._about_each(image, [prompts.read_text()], options)
 
-    def gui(self, image: Images, phrase: str, **options: Any) -> Result:
+    def gui(self, image: Images, phrase: str, **options: Any) -> Results:
         """A region of a user interface."""
-        return self.ask(image, prompts.gui(phrase), **options)
+        return self._about_each(image, [prompts.gui(phrase)], options)
 
     def score(self, image: Images, prompt: Prompt, answer: AnswerLike, **options: Any) -> Score:
         """How likely the model finds an answer, given as text, token ids or a `Result`."""
@@ -287,6 +293,25 @@ class Locator:
         source = f" {self.files[0]}" if self.files else ""
         return f"<Locator{source}: {self.backend}>"
 
+    def _about_each(
+        self,
+        image: Images,
+        queries: Sequence[Prompt],
+        options: Mapping[str, Any],
+        classes: Sequence[str] = (),
+    ) -> Results:
+        """Each image's answers to all the queries, joined."""
+        is_list = isinstance(image, list | tuple)
+        images: Any = image if is_list else [image]
+        # A stream can be read only once.
+        read = (read_image(each) if hasattr(each, "read") else each for each in images)
+        alone = (only_image(each, "One prompt with several images is for ask.") for each in read)
+        items = ((each, query, index) for each in alone for index, query in enumerate(queries))
+        answers, results = map(or_raise, self.ask_many(items, **options)), []
+        while own := list(islice(answers, len(queries))):
+            results.append(merge_results(own, classes if own[0].classes else ()))
+        return results if is_list else results[0]
+
     def _current_engine(self) -> Engine:
         refuse_forked_child()
         refuse_outer_interceptors()
@@ -313,9 +338,3 @@ class Locator:
         other = copy.copy(self)
         other._build(definition, params, self.tokenizer, self._engine.devices)
         return other
-
-
-def _or_raise(answer: Result | LaJaxError) -> Result:
-    if isinstance(answer, LaJaxError):
-        raise answer
-    return answer

@@ -7,7 +7,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from la_jax.config import check_count
 from la_jax.errors import PromptError
@@ -29,6 +29,7 @@ __all__ = [
 SEPARATOR = "</c>"
 VISUAL_PROMPT = "<visual_prompt>"  # where an example stands, if the question has one
 COORDINATE_SCALE = 1000  # the token <1000> is the image's far edge
+BOX, POINT = 4, 2  # coordinates
 
 MAX_CHARACTERS = 1_000_000  # far past any context, and refused without tokenizing
 
@@ -38,10 +39,17 @@ _CATEGORY_SET = "Detect all the objects in the image that belong to the category
 
 @dataclass(frozen=True)
 class Query:
-    """A question: `pieces` of plain text with a separator token between each two."""
+    """A question: `pieces` of plain text with a separator token between each two.
+
+    The other fields say what a valid answer is.
+    """
 
     pieces: tuple[str, ...]
     classes: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # the classes, or the phrase. Without any, labels are free.
+    coordinates: int = 0  # of each place: 4 for a box, 2 for a point, 0 for either
+    has_grammar: bool = False  # whether the guard holds the decoder to those two
+    asks_again: bool = False  # once, for the classes that its answer leaves out
 
     @property
     def text(self) -> str:
@@ -63,7 +71,7 @@ def detect(classes: str | Iterable[str]) -> Query:
     pieces = list(names)
     pieces[0] = _DETECT + pieces[0]
     pieces[-1] += "."
-    return Query(tuple(pieces), names)
+    return Query(tuple(pieces), names, names, BOX, has_grammar=True)
 
 
 def ground(phrase: str) -> Query:
@@ -83,7 +91,7 @@ def find_text(phrase: str) -> Query:
 
 def read_text() -> Query:
     """All the writing, each box labelled with its words."""
-    return Query(("Detect all the text in box format.",))
+    return Query(("Detect all the text in box format.",), coordinates=BOX, has_grammar=True)
 
 
 def gui(phrase: str) -> Query:
@@ -93,12 +101,12 @@ def gui(phrase: str) -> Query:
 
 def point(phrase: str) -> Query:
     """Points in place of boxes."""
-    return _about("Point to: ", phrase)
+    return _about("Point to: ", phrase, POINT)
 
 
 def category_set(name: str = VISUAL_PROMPT) -> Query:
-    """The sentence with which visual prompts are taught."""
-    return _about(_CATEGORY_SET, name)
+    """The sentence with which visual prompts are taught. Its answers keep the official tokens."""
+    return replace(_about(_CATEGORY_SET, name), labels=(), has_grammar=False)
 
 
 TASKS: dict[str, Callable[..., Query]] = {
@@ -106,17 +114,21 @@ TASKS: dict[str, Callable[..., Query]] = {
 }
 
 
-def detect_in_groups(classes: str | Iterable[str], size: int | None) -> tuple[Query, ...]:
-    """Detect queries of at most `size` classes each: the model garbles the labels of long lists."""
+def detect_in_groups(classes: str | Iterable[str], size: int) -> tuple[Query, ...]:
+    """Queries of at most `size` classes, each of which asks again for those that it misses."""
+    check_count("classes_per_query", size)
+    names = distinct_classes(classes)
+    groups = (names[start : start + size] for start in range(0, len(names), size))
+    return tuple(replace(detect(group), asks_again=True) for group in groups)
+
+
+def distinct_classes(classes: str | Iterable[str]) -> tuple[str, ...]:
     first: dict[str, str] = {}
     for name in detect(classes).classes:
         if label_key(name) in first:
             log.warning("The class %r is named more than once, and is asked for once.", name)
         first.setdefault(label_key(name), name)
-    names = tuple(first.values())
-    size = len(names) if size is None else size
-    check_count("classes_per_query", size)
-    return tuple(detect(names[start : start + size]) for start in range(0, len(names), size))
+    return tuple(first.values())
 
 
 def label_key(label: str) -> str:
@@ -139,8 +151,9 @@ def classes_of(prompt: Prompt) -> tuple[str, ...]:
     return tuple(name.strip() for name in names if name.strip())
 
 
-def _about(opening: str, phrase: str) -> Query:
-    return Query((f"{opening}{_checked(phrase, 'The query').strip()}.",))
+def _about(opening: str, phrase: str, coordinates: int = BOX) -> Query:
+    phrase = _checked(phrase, "The query").strip()
+    return Query((f"{opening}{phrase}.",), (), (phrase,), coordinates, has_grammar=True)
 
 
 def _checked(words: object, name: str) -> str:

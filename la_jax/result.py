@@ -51,6 +51,7 @@ class Result:
     timings: dict[str, float]  # seconds
     path: str | None
     image: Image.Image
+    unanswered: tuple[str, ...] = ()  # classes that the model left out: they may well be there
 
     @property
     def size(self) -> tuple[int, int]:
@@ -106,6 +107,7 @@ class Result:
             "image": {"path": self.path, "width": self.size[0], "height": self.size[1]},
             "detections": self._entries("box", self.xyxy, self.labels, self.confidence),
             "points": self._entries("point", self.points, self.point_labels, self.point_confidence),
+            **({"unanswered": list(self.unanswered)} if self.unanswered else {}),
             "answer": self.answer,
             "stop_reason": self.stop_reason,
             "timings": {stage: round(seconds, 4) for stage, seconds in self.timings.items()},
@@ -115,25 +117,29 @@ class Result:
         return json.dumps(self.to_dict())
 
     def to_supervision(self) -> "supervision.Detections":
-        """The boxes as `supervision.Detections`, with the labels in `data["class_name"]`."""
+        """The boxes as `supervision.Detections`, with the labels in `data["class_name"]`.
+
+        Its class ids index `classes`, so a box of any other label is left out. Without classes,
+        the labels are numbered as they come.
+        """
         try:
             import supervision
         except ImportError as error:
             remedy = install_extra("supervision")
             raise LaJaxError(f"supervision is not installed: {remedy}.") from error
-        # Its annotators refuse a negative id, so other labels are numbered after the classes.
-        names = list(dict.fromkeys(label for label in self.labels if label not in self.classes))
+        kept = self.filter(drop_unasked=True)
         return supervision.Detections(
-            xyxy=self.xyxy.astype(np.float32),
-            confidence=self.confidence.astype(np.float32),
-            class_id=_class_ids(self.labels, (*self.classes, *names)),
-            data={"class_name": np.array(self.labels, dtype=str)},
+            xyxy=kept.xyxy.astype(np.float32),
+            confidence=kept.confidence.astype(np.float32),
+            class_id=_class_ids(kept.labels, self.classes or tuple(dict.fromkeys(kept.labels))),
+            data={"class_name": np.array(kept.labels, dtype=str)},
         )
 
     def __repr__(self) -> str:
         counts = Counter(self.labels + self.point_labels)
         commonest = [f"{count} {label[:30]!r}" for label, count in counts.most_common(3)]
         listed = f" ({', '.join(commonest + ['...'] * (len(counts) > 3))})" if counts else ""
+        listed += f" unanswered={len(self.unanswered)}" if self.unanswered else ""
         return (
             f"<Result {self.size[0]}x{self.size[1]}: boxes={len(self.xyxy)} "
             f"points={len(self.points)}{listed} stop_reason={self.stop_reason!r}>"
@@ -189,6 +195,7 @@ def merge_results(results: Sequence[Result], classes: Sequence[str]) -> Result:
         timings={stage: sum(part.timings.get(stage, 0) for part in results) for stage in stages},
         path=results[0].path,
         image=results[0].image,
+        unanswered=tuple(dict.fromkeys(name for part in results for name in part.unanswered)),
     )
 
 

@@ -8,7 +8,7 @@ edited source file gets neither. After a change that is meant for everyone, run
 import hashlib
 from pathlib import Path
 
-SHIPPED = "ad5d0af5caf93e81"
+SHIPPED = "552f2df608417e35"
 
 _FILES = (
     *("model/**/*.py", "ops/**/*.py", "decoding/**/*.py", "modes.py", "prompts.py"),

@@ -40,6 +40,9 @@ class Checkpoint:
     adapters: dict[str, Adapter] = field(default_factory=dict)
     base: Base | None = None
 
+    def asked_in_groups_of(self, classes: int) -> "Checkpoint":
+        return replace(self, config=replace(self.config, classes_per_query=classes))
+
     def __repr__(self) -> str:
         return f"<Checkpoint: {len(self.tensors)} tensors in the {self.layout} layout>"
 

@@ -72,6 +72,8 @@ def _open(
         raise cannot_read(error.filename or name, error) from error
     if tower is not None and tower not in checkpoint.files:
         raise CheckpointError(f"{name} has its own vision tower: drop --mmproj.")
+    if folder.resolve() == demo.MODEL.resolve():
+        return checkpoint.asked_in_groups_of(demo.CLASSES_PER_QUERY)
     return checkpoint
 
 

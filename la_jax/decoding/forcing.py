@@ -10,7 +10,6 @@ Where the model's own block gives the answer's next tokens, it is committed as i
 Elsewhere the answer's next box or label stands in for it, and falls back at a doubtful coordinate.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +19,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from la_jax.config import TokenIds
 from la_jax.decoding import rules, steps
+from la_jax.decoding.grammar import Parse
 from la_jax.decoding.loop import step_of
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import BLOCK, Method, State
@@ -31,7 +31,7 @@ from la_jax.ops.hook_points import reading
 from la_jax.ops.masks import causal, padding_unless
 from la_jax.ops.pins import source_digest
 
-PIN = "2fccf92a0cdecb1e"  # of the steps that this file agrees with
+PIN = "a95e76f7d4fd9b19"  # of the steps that this file agrees with
 
 _BLOCKS_AT_ONCE = 8  # whose logits exist at a time, or as many tokens' as they have
 
@@ -59,7 +59,7 @@ def takes_blocks(mode: Mode) -> bool:
             "An answer cannot be forced through a step of your own: "
             "use a mode with token_step, block_step or verified_step."
         )
-    feeding = steps.uncached_inputs, steps.uncached_and_block_inputs
+    feeding = steps.uncached_inputs, steps.uncached_and_block_inputs, steps.commit_of_block
     if (found := source_digest((*known, *feeding))) != PIN:
         raise EditError(
             "The decoding steps were changed, so a forced answer may not follow them: "
@@ -104,16 +104,21 @@ def force(
         return jax.nn.log_softmax(model.language.logits(x))[tokens[place]]
 
     @jax.checkpoint
-    def of_block(block: tuple[Array, Array]) -> _Block:
-        return _read_block(method, sampling, state, model.language.logits(block[0]), block[1])
+    def of_block(block: tuple[Array, Array, Parse]) -> _Block:
+        x, length, parse = block
+        guard = state.guard and state.guard._replace(grammar=state.guard.grammar.at(parse))
+        there = state.updated(guard=guard)
+        return _read_block(method, sampling, there, model.language.logits(x), length)
 
     singly = lax.map(of_token, first + jnp.arange(room), batch_size=BLOCK * _BLOCKS_AT_ONCE)
     if not len(starts):
         never = jnp.zeros(room, bool)
         return Forced(singly, ~never, never, never), after.cache
-    each = hidden[inputs:].reshape(len(starts), BLOCK, -1), first + starts
+    answer = tokens[first + jnp.arange(room)]
+    parses = jax.tree.map(lambda field: field[starts], _parses(state, answer))
+    each = hidden[inputs:].reshape(len(starts), BLOCK, -1), first + starts, parses
     blocks = lax.map(of_block, each, batch_size=_BLOCKS_AT_ONCE)
-    return _walk(method, tokens[first + jnp.arange(room)], singly, starts, blocks), after.cache
+    return _walk(method, answer, singly, starts, blocks), after.cache
 
 
 def unit_length(tokens: Any, ids: TokenIds) -> Any:
@@ -121,6 +126,14 @@ def unit_length(tokens: Any, ids: TokenIds) -> Any:
     closes = (tokens == ids.box_end) | (tokens == ids.ref_end) | (tokens == ids.end)
     opens = (tokens == ids.box_start) | (tokens == ids.ref_start) | (tokens == ids.end)
     return 1 + ((closes[:-1] | opens[1:]).cumsum() == 0).sum()
+
+
+def _parses(state: State, answer: Array) -> Parse | None:
+    """Where the grammar stands before each token."""
+    if state.guard is None:
+        return None
+    grammar = state.guard.grammar
+    return lax.scan(lambda at, t: (grammar.at(at).after(t).parse, at), grammar.parse, answer)[1]
 
 
 def _read_block(
@@ -131,17 +144,15 @@ def _read_block(
     scores, picks = steps.choose(
         lax.stop_gradient(logits), state, jnp.full(BLOCK, length), jnp.full(BLOCK, True), sampling
     )
-    p = jax.nn.softmax(scores)
-    own = rules.candidates(p, picks, ids, fallback=fallback, guard=method.guard)
+    p, own = jax.nn.softmax(scores), steps.commit_of_block(method, state, scores, picks)
     given = jnp.where(is_left & (index < unit_length(wanted, ids)), wanted, ids.null)
     if fallback:
         in_doubt = rules.doubtful(*rules.likeliest(p, 4), ids, fallback)
         is_corner = (wanted[0] == ids.box_start) & rules.is_coordinate(wanted, ids)
         given = jnp.where(is_corner & in_doubt, ids.null, given)
-    commit = partial(rules.commit_block, ids=ids, falls_back=bool(fallback))
-    kept = commit(own)
-    agrees = ((kept.tokens == wanted) | (index >= kept.length) | ~is_left).all()
-    kept = commit(jnp.where(agrees, own, given))
+    agrees = ((own.tokens == wanted) | (index >= own.length) | ~is_left).all()
+    stand_in = rules.commit_block(given, ids, falls_back=bool(fallback))
+    kept = jax.tree.map(lambda *each: jnp.where(agrees, *each), own, stand_in)
     return _Block(jax.nn.log_softmax(logits)[index, wanted], kept.length, kept.in_blocks)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
 from la_jax.config import Config, Options
+from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.loop import advance
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import BLOCK, STEP_SLOTS, Method, begin
@@ -24,9 +25,8 @@ class Generation(NamedTuple):
     probabilities: Float[Array, " room"]
     length: Int[Array, ""]
     steps: Int[Array, ""]
-    stop: Int[
-        Array, ""
-    ]  # 1: the model ended it, 2: the budget, 3: the guard, 4: a NaN in the logits
+    # 1: the model ended it, 2: the budget did, 3: it ended after a repeat, 4: a NaN in the logits
+    stop: Int[Array, ""]
 
 
 def generate(
@@ -37,10 +37,11 @@ def generate(
     options: Options = Options(),  # noqa: B008 (frozen)
     key: Key[Array, ""] | None = None,
     *,
+    grammar: Grammar | None = None,
     model_class: type[LocateAnything] = LocateAnything,
 ) -> Generation:
     """Answer one prompt. Under `jax.jit`, `config`, `options` and `model_class` are static."""
-    return generate_with(model_class(config), params, pixels, token_ids, options, key)
+    return generate_with(model_class(config), params, pixels, token_ids, options, key, grammar)
 
 
 def generate_with(
@@ -50,6 +51,7 @@ def generate_with(
     token_ids: Int[Array, " prompt"],
     options: Options,
     key: Key[Array, ""] | None = None,
+    grammar: Grammar | None = None,
 ) -> Generation:
     config, length, budget = model.config, len(token_ids), options.max_new_tokens
     patches, grid = to_patches(pixels, config.vision)
@@ -61,7 +63,7 @@ def generate_with(
     tokens = jnp.zeros(slots, jnp.int32).at[:length].set(token_ids)
     key = item_key(options.seed, 0) if key is None else key
     method = Method(config, MODES[options.mode], options.guard)
-    state = begin(method.mode, cache, tokens, length, budget, key)
+    state = begin(method.mode, cache, tokens, length, budget, key, method.grammar(grammar))
     state = advance(model, params, method, Sampling.of(options), state, budget)
 
     answer = slice(length, length + budget + BLOCK - 1)  # a block may pass the budget

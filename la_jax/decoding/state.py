@@ -11,8 +11,10 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from la_jax.config import Config, TokenIds
-from la_jax.decoding.rules import Commit, is_coordinate
+from la_jax.config import Config
+from la_jax.decoding.grammar import Grammar
+from la_jax.decoding.guard import Guard, review
+from la_jax.decoding.rules import Commit
 from la_jax.model.qwen2 import KVCache
 from la_jax.modes import Mode
 
@@ -36,6 +38,10 @@ class Method:
     mode: Mode
     guard: bool
 
+    def grammar(self, given: Grammar | None) -> Grammar | None:
+        """For `begin`. The guard watches a prompt that has no grammar too."""
+        return (given or Grammar.accepting_all(self.config.tokens)) if self.guard else None
+
 
 class Record(NamedTuple):
     """For each token: what it is, how likely it was, and which input of which step chose it."""
@@ -56,7 +62,7 @@ class State:
     cached: Int[Array, ""]  # tokens whose keys and values are in the cache
     drafted: Int[Array, ""]  # tokens past `length` that wait to be verified
     in_blocks: Bool[Array, ""]
-    last_box: Int[Array, " 4"]  # the coordinates of the latest box since the latest label
+    guard: Guard | None
     steps: Int[Array, ""]
     stop: Int[Array, ""]
     key: UInt32[Array, " key"]
@@ -74,7 +80,13 @@ class State:
 
 
 def begin(
-    mode: Mode, cache: KVCache, tokens: Array, length: ArrayLike, budget: ArrayLike, key: Array
+    mode: Mode,
+    cache: KVCache,
+    tokens: Array,
+    length: ArrayLike,
+    budget: ArrayLike,
+    key: Array,
+    grammar: Grammar | None,  # None turns the guard off
 ) -> State:
     """The state before the first step. The cache must hold the prompt up to its last token."""
     zero, length = jnp.int32(0), jnp.asarray(length, jnp.int32)
@@ -88,7 +100,7 @@ def begin(
         cached=length - 1,
         drafted=zero,
         in_blocks=jnp.array(mode.blocks),
-        last_box=jnp.full(4, -1, jnp.int32),
+        guard=grammar and Guard.of(grammar, len(tokens)),
         steps=zero,
         stop=zero,
         key=jax.random.key_data(key),
@@ -103,41 +115,28 @@ def append(method: Method, state: State, commit: Commit, p: Array, sources: Arra
         state.record,
         added,
     )
-    length, last_box, repeats = state.length + commit.length, state.last_box, jnp.array(False)
-    if method.guard:
-        length, last_box, repeats = _drop_repeat(state, record.token, length, method.config.tokens)
+    length, limit, guard = state.length + commit.length, state.limit, state.guard
+    ends, repeats = commit.ends, jnp.array(False)
+    if guard is not None:
+        seen = review(guard, record.token, state.prompt_length, state.length, length)
+        guard, length = seen.guard, seen.length
+        limit -= seen.read - length  # what is taken back counts, so that every answer ends
+        # Only a grammar can steer the model away from what it has just repeated.
+        ends = jnp.where(seen.repeats, ~guard.grammar.applies, ends)
+        repeats = guard.has_repeated
     broken = (jnp.isnan(p) & (jnp.arange(BLOCK) < commit.length)).any()
     stop = jnp.select(
-        [broken, repeats, commit.ends, length >= state.limit],
+        [broken, ends & repeats, ends, length >= limit],
         [Stop.NOT_FINITE.value, Stop.REPETITION.value, Stop.END.value, Stop.LENGTH.value],
         Stop.RUNNING.value,
     )
     return state.updated(
         record=record,
         length=length,
-        last_box=last_box,
+        limit=limit,
+        cached=jnp.minimum(state.cached, length - 1),
+        guard=guard,
         in_blocks=commit.in_blocks,
         steps=state.steps + 1,
         stop=stop.astype(jnp.int32),
     )
-
-
-def _drop_repeat(
-    state: State, tokens: Array, length: Array, ids: TokenIds
-) -> tuple[Array, Array, Array]:
-    """The guard: cut the answer before a box or point that equals the one just before it."""
-
-    def read(last: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        kept, last_box, repeats = carry
-        tail = lax.dynamic_slice(tokens, (last - 5,), (6,))
-        numbers = is_coordinate(tail[1:5], ids)
-        is_box = (tail[0] == ids.box_start) & numbers.all()
-        is_point = (tail[2] == ids.box_start) & numbers[2:].all()
-        start = last - jnp.where(is_box, 5, 3)
-        closes = (tail[5] == ids.box_end) & (is_box | is_point) & (start >= state.prompt_length)
-        box = jnp.where(is_box, tail[1:5], tail[1:5].at[:2].set(-1))
-        first_repeat = closes & (box == last_box).all() & ~repeats
-        last_box = jnp.select([closes, tail[5] == ids.ref_start], [box, -1], last_box)
-        return jnp.where(first_repeat, start, kept), last_box, repeats | first_repeat
-
-    return lax.fori_loop(state.length, length, read, (length, state.last_box, jnp.array(False)))

@@ -54,7 +54,6 @@ def token_step(model: LocateAnything, method: Method, sampling: Sampling, state:
 
 def block_step(model: LocateAnything, method: Method, sampling: Sampling, state: State) -> State:
     """Up to six tokens. After a fallback it gives one, so a batch needs only this step."""
-    ids, fallback = method.config.tokens, method.mode.fallback
     hidden, fed = forward(model, state, uncached_and_block_inputs(method.config, state))
     last = state.length - 1 - state.cached
     sources = jnp.where(state.in_blocks, BLOCK + jnp.arange(BLOCK), last)
@@ -62,13 +61,10 @@ def block_step(model: LocateAnything, method: Method, sampling: Sampling, state:
     is_block = jnp.full(BLOCK, state.in_blocks)
     scores, picks = choose(logits, state, jnp.full(BLOCK, state.length), is_block, sampling)
 
-    block = rules.candidates(
-        jax.nn.softmax(scores), picks, ids, fallback=fallback, guard=method.guard
-    )
     commit = jax.tree.map(
         lambda of_block, of_token: jnp.where(state.in_blocks, of_block, of_token),
-        rules.commit_block(block, ids, falls_back=bool(fallback)),
-        rules.commit_token(picks[0], ids, falls_back=bool(fallback)),
+        commit_of_block(method, state, scores, picks),
+        rules.commit_token(picks[0], method.config.tokens, falls_back=True),
     )
     p = _probabilities(logits, commit.tokens)
     return append(method, fed.updated(cached=state.length), commit, p, sources)
@@ -93,6 +89,7 @@ def verified_step(model: LocateAnything, method: Method, sampling: Sampling, sta
     )
     count = jnp.minimum(accepted + 1, state.limit - state.length)  # with the first miss corrected
     commit = rules.Commit(chosen, count, chosen[count - 1] == ids.end, state.in_blocks)
+    commit = valid_part(state, commit, chosen[0])._replace(in_blocks=state.in_blocks)
     new = append(method, fed, commit, _probabilities(logits[:BLOCK], chosen), index)
 
     from_block = _draft_of_block(scores[BLOCK:], picks[BLOCK:], ids)
@@ -100,7 +97,23 @@ def verified_step(model: LocateAnything, method: Method, sampling: Sampling, sta
     guess = jax.tree.map(
         lambda *each: jnp.where(accepted == draft.length, *each), from_block, remainder
     )
+    guess = guess._replace(length=jnp.where(new.length == state.length + count, guess.length, 1))
     return _with_draft(new.updated(cached=new.length - 1), guess, chosen[accepted], ids)
+
+
+def commit_of_block(
+    method: Method, state: State, scores: Logits, picks: rules.Block
+) -> rules.Commit:
+    """What the official rules make of a block, as far as it is valid."""
+    ids, fallback = method.config.tokens, method.mode.fallback
+    p = jax.nn.softmax(scores)
+    block = rules.candidates(p, picks, ids, fallback=fallback, guard=method.guard)
+    return valid_part(state, rules.commit_block(block, ids, falls_back=bool(fallback)), picks[0])
+
+
+def valid_part(state: State, commit: rules.Commit, pick: Array) -> rules.Commit:
+    """The tokens before the first that breaks the grammar, or else the first `pick` of `choose`."""
+    return commit if state.guard is None else state.guard.grammar.valid_part(commit, pick)
 
 
 def _draft_of_block(scores: Logits, picks: rules.Block, ids: TokenIds) -> Draft:
@@ -153,11 +166,14 @@ def choose(
     """The filtered logits, and a token picked from each, given how many tokens each has seen.
 
     Randomness belongs to a place in the answer and not to a step, so a verified step samples what
-    token steps would.
+    token steps would. The first pick, which is for the answer's next token, keeps to the grammar.
     """
     scores = filtered(logits, state.record.token, known, sampling)
     place = known - state.prompt_length + jnp.where(is_block, jnp.arange(len(known)) % BLOCK, 0)
-    return scores, pick(scores, jax.random.wrap_key_data(state.key), 2 * place + is_block, sampling)
+    picks = pick(scores, jax.random.wrap_key_data(state.key), 2 * place + is_block, sampling)
+    if state.guard is not None:
+        picks = picks.at[0].set(state.guard.grammar.mended(picks[0], logits[0]))
+    return scores, picks
 
 
 def _probabilities(logits: Logits, tokens: Array) -> Array:

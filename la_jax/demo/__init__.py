@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 NAME = "demo"
+# The most that it was trained with. Stored runs know the model by its files, so those cannot say.
+CLASSES_PER_QUERY = 3
 
 MODEL = Path(__file__).parent / "model"
 SAMPLE = Path(__file__).parent / "sample.png"

@@ -67,7 +67,7 @@ class Replay:
         self.config, self.tokenizer = engine.config, engine.tokenizer
         self.engine, self.definition, self.is_forced = engine, engine.definition, bool(forced)
         self.method, self.sampling = engine.method(options), Sampling.of(options)
-        # The state before each step, without its cache, and with only the draft for a record.
+        # The state before each step, with no cache or guard, and only the draft for a record.
         self.states: list[State] = []
         self._is_custom = self.definition.is_edited or self.method.mode not in SHIPPED_MODES
         self._checksum = 0
@@ -104,10 +104,15 @@ class Replay:
 
     def step_inputs(self, number: int) -> tuple[Stage, Sampling, State]:
         """A step as a stage for `capture`, and its inputs."""
-        before, record = self.states[number], jax.tree.map(np.array, self._last.record)
+        before, last = self.states[number], self._last
+        record = jax.tree.map(np.array, last.record)
         record.token[before.length :][: len(before.record.token)] = before.record.token
         stage = _StepStage(next_step(self.method.mode, before), self.method)
-        return stage, self.sampling, before.updated(cache=self._last.cache, record=record)
+        return (
+            stage,
+            self.sampling,
+            before.updated(cache=last.cache, record=record, guard=last.guard),
+        )
 
     def weights(self, source: Source) -> Float[np.ndarray, "layers heads keys"]:
         """By the key's position. A block's slots lie past its positions, so they are shifted."""
@@ -136,7 +141,7 @@ class Replay:
     def _note(self, state: State) -> None:
         if self._is_custom:
             self._check_cache_only_grew(state)
-        self._last, seen = state, jax.tree.map(np.array, state.updated(cache=()))
+        self._last, seen = state, jax.tree.map(np.array, state.updated(cache=(), guard=None))
         past_the_end = jax.tree.map(lambda x: x[seen.length :][:STEP_SLOTS].copy(), seen.record)
         self.states.append(seen.updated(record=past_the_end))
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from la_jax.config import TokenIds
 from la_jax.processing.tokenizer import Tokenizer
-from la_jax.prompts import COORDINATE_SCALE, Prompt, classes_of
+from la_jax.prompts import BOX, COORDINATE_SCALE, POINT, Prompt, Query, classes_of, label_key
 from la_jax.result import Found, Result, columns_of
 
 log = logging.getLogger("la_jax.result")
@@ -28,12 +28,20 @@ def parse_answer(
     steps: int,
     stop_reason: str,
     timings: Mapping[str, float],
+    guard: bool = True,
 ) -> Result:
     """Read the whole boxes and points of an answer, given each of its tokens' probability."""
     ids = [int(token) for token in token_ids]
     likelihoods = np.nan_to_num(np.asarray(probabilities, np.float64)).clip(0, 1)
-    found = []
+    query = prompt if guard and isinstance(prompt, Query) else Query(())
+    found, answered = [], set()
     for start, label, bins in _scan(ids, tokens, tokenizer):
+        if len(query.labels) == 1 and label_key(label) in ("", label_key(query.labels[0])):
+            label = query.labels[0]
+        answered.add(label_key(label))
+        # A grammar leaves no place of another kind, but for those in an answer that was given.
+        if not bins or (not query.has_grammar and query.coordinates not in (0, len(bins))):
+            continue
         corners = np.reshape(bins, (-1, 2)) / COORDINATE_SCALE * image.size
         own = likelihoods[start : start + 1 + len(bins)]
         # Sorted, because the model now and then names a box's corners the other way round.
@@ -47,7 +55,8 @@ def parse_answer(
             len(ids),
         )
     return Result(
-        **columns_of(found, classes_of(prompt)),
+        **columns_of(found, classes := classes_of(prompt)),
+        unanswered=tuple(name for name in classes if label_key(name) not in answered),
         answer=tokenizer.decode(ids),
         token_ids=ids,
         steps=int(steps),
@@ -61,7 +70,10 @@ def parse_answer(
 def _scan(
     ids: list[int], tokens: TokenIds, tokenizer: Tokenizer
 ) -> Iterator[tuple[int, str, list[int]]]:
-    """Where each whole box or point starts, its label, and its coordinates from 0 to 1000."""
+    """Where each whole box or point starts, its label, and its coordinates from 0 to 1000.
+
+    A `None` has no coordinates.
+    """
     structure = {tokens.ref_start, tokens.ref_end, tokens.box_start, tokens.box_end, tokens.end}
     marks = [place for place, token in enumerate(ids) if token in structure]
     label = ""
@@ -69,9 +81,9 @@ def _scan(
         inside = ids[start + 1 : stop]
         if ids[start] == tokens.ref_start:
             label = tokenizer.decode([token for token in inside if token != tokens.null]).strip()
-        elif (
-            (ids[start], ids[stop]) == (tokens.box_start, tokens.box_end)
-            and len(inside) in (2, 4)
-            and all(tokens.coord_start <= token <= tokens.coord_end for token in inside)
-        ):
-            yield start, label, [token - tokens.coord_start for token in inside]
+        elif (ids[start], ids[stop]) == (tokens.box_start, tokens.box_end):
+            bins = [token - tokens.coord_start for token in inside]
+            if len(bins) in (POINT, BOX) and all(0 <= value <= COORDINATE_SCALE for value in bins):
+                yield start, label, bins
+            elif len(inside) == 1 and inside[0] in tokens.nones:
+                yield start, label, []

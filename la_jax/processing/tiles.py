@@ -2,12 +2,13 @@
 
 An object that no tile holds whole is found in a larger view. Those double in size from one level to
 the next, until one holds the whole image, and are shrunk to the size of a tile. They add about a
-third to the work.
+third to the work. A view that shows only a part of such an object may put a box on that part. This
+piece depends on where the view was cut, and a real object does not, so a second look tells which.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from PIL import Image
 
 from la_jax.config import check_count
 from la_jax.errors import ImageError, OptionError
-from la_jax.filters import unsuppressed
+from la_jax.filters import iou, shared_area, unsuppressed
 from la_jax.result import Result, merge_results
 
 OVERLAP = 0.25
@@ -26,6 +27,9 @@ MAX_TILES = 10_000
 _LEAST_SIDE = 28  # pixels: one image token
 _EDGE = 0.01  # of a view's side: a box this near an edge may go on beyond it
 _SAME_OBJECT = 0.5  # IoU
+_PIECE_INSIDE = 0.2  # the least share of a piece in its object's box, which is only roughly known
+_PIECE_SIZE = 0.05  # the least share that it has of what its view shows of that box
+_SECOND_LOOK = 4  # times as wide and as high as the box in doubt
 
 
 class View(NamedTuple):
@@ -68,6 +72,14 @@ class Tiling:
                 break
         return views
 
+    def around(self, box: np.ndarray, size: tuple[int, int]) -> View:
+        """A view with this box as near to its middle as the image allows, and at least a tile."""
+        scale = max(1, *(_SECOND_LOOK * (box[2:] - box[:2]) / self.size))
+        sides = np.minimum(np.multiply(self.size, scale), size).round()
+        corner = ((box[:2] + box[2:] - sides) / 2).clip(0, size - sides).round()
+        x1, y1, x2, y2 = map(int, (*corner, *(corner + sides)))
+        return View(0, (x1, y1, x2, y2))
+
     def cut(self, image: Image.Image, view: View) -> Image.Image:
         part = image.crop(view.box)
         scale = min(self.size[0] / part.width, self.size[1] / part.height, 1)
@@ -92,8 +104,13 @@ def in_whole_image(result: Result, view: View, image: Image.Image) -> Result:
     return replace(result, xyxy=xyxy, points=result.points * scale + corner, image=image)
 
 
-def join(results: Sequence[Result], views: Sequence[View]) -> Result:
-    """One result from those of all the views, which are in the whole image's pixels."""
+def join(
+    results: Sequence[Result], views: Sequence[View], look_at: Callable[[np.ndarray], Result]
+) -> Result:
+    """One result from those of all the views, which are in the whole image's pixels.
+
+    `look_at` gives the result of one more view, which is `around` a box.
+    """
     size, frames = results[0].size, np.array([view.box for view in views])
     levels = np.array([view.level for view in views])
     centres = frames[levels == 0].reshape(-1, 2, 2).mean(axis=1)
@@ -105,13 +122,36 @@ def join(results: Sequence[Result], views: Sequence[View]) -> Result:
         nearest = np.linalg.norm(result.points[:, None] - centres, axis=-1).argmin(axis=1)
         kept.append(result[np.concatenate([boxes, nearest == number])])
     merged = merge_results(kept, results[0].classes)
-    level = np.repeat(levels, [len(result.xyxy) for result in kept])
-    order = np.lexsort((-merged.confidence, level))
+    seen_in = np.repeat(np.arange(len(views)), [len(result.xyxy) for result in kept])
     once = np.ones(len(merged), bool)
+    once[_pieces(merged, frames[seen_in], levels[seen_in], look_at)] = False
+    order = np.lexsort((-merged.confidence, levels[seen_in]))
+    order = order[once[order]]
     once[order] = unsuppressed(
         merged.xyxy[order], [merged.labels[at] for at in order], _SAME_OBJECT
     )
     return merged[once]
+
+
+def _pieces(
+    found: Result, frames: np.ndarray, levels: np.ndarray, look_at: Callable[[np.ndarray], Result]
+) -> list[int]:
+    """The boxes on a part of a larger one's object. Each box has its view's frame and level."""
+    labels, pieces = np.array(found.labels, object), []
+    for at, (box, label, frame) in enumerate(zip(found.xyxy, labels, frames, strict=True)):
+        larger = found.xyxy[(labels == label) & (levels > levels[at])]
+        inside, shown = shared_area(box, larger), shared_area(frame, larger)
+        is_near = (inside > _PIECE_INSIDE * (box[2:] - box[:2]).prod()) & (
+            inside > _PIECE_SIZE * shown
+        )
+        wholes = larger[is_near & ~_holds(frame[None], larger, found.size, _EDGE)]
+        if len(wholes):
+            again = look_at(box)
+            alike = again.xyxy[np.array(again.labels, object) == label]
+            rival = np.max([iou(whole, alike) for whole in wholes], axis=0)
+            if not (iou(box, alike) > np.maximum(rival, _SAME_OBJECT)).any():
+                pieces.append(at)
+    return pieces
 
 
 def _holds(frames: np.ndarray, boxes: np.ndarray, size: tuple[int, int], edge: float) -> np.ndarray:

@@ -1,9 +1,11 @@
 """From a stream of questions to their answers, in order and in bounded memory."""
 
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -14,12 +16,14 @@ from la_jax.config import Options
 from la_jax.decoding.state import Record, State, Stop
 from la_jax.errors import EditError, LaJaxError, is_out_of_memory
 from la_jax.processing.parser import parse_answer
-from la_jax.prompts import Prompt
-from la_jax.result import Result
+from la_jax.result import Result, merge_results
 from la_jax.runtime.batch import Batch, Watch
 from la_jax.runtime.engine import Engine
 from la_jax.runtime.requests import Item, Question, RequestQueue, Subject
+from la_jax.runtime.scene import Scene
 from la_jax.runtime.sizing import Sizing
+
+log = logging.getLogger("la_jax.result")
 
 _TOO_LARGE = (
     "Out of memory, even for this question alone: lower --max-patches (max_patches in Python), "
@@ -35,10 +39,10 @@ class Answer(NamedTuple):
 
 
 class _Job(NamedTuple):
-    number: int
+    question: Question
     image: Image.Image
     path: str | None
-    prompt: Prompt
+    scene: Scene | None  # kept only while classes may have to be asked for again
     timings: dict[str, float]
 
 
@@ -71,8 +75,12 @@ def answer_all(
                 done |= _admit(engine, batch, admitted, later, options, is_alone=size == 1)
                 if not queue.waiting:
                     batch.shrink()
-                if batch.owners:
-                    done |= _decode(engine, batch)
+                for number, found in _decode(engine, batch) if batch.owners else ():
+                    if isinstance(found, Question):
+                        queue.waiting.appendleft(found)
+                        del running[number]
+                    else:
+                        done[number] = found
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -128,9 +136,12 @@ def _start(
         except LaJaxError as error:
             return error
         began = time.perf_counter()
-        state = jax.block_until_ready(engine.start(scene, query, options, question.sampling_index))
+        state = jax.block_until_ready(
+            engine.start(scene, query, question.prompt, options, question.sampling_index)
+        )
         timings = spent | {"prefill": spent["prefill"] + time.perf_counter() - began, "decode": 0.0}
-        return _Job(question.number, scene.image, scene.path, question.prompt, timings), state
+        kept = scene if options.guard and question.may_ask_again else None
+        return _Job(question, scene.image, scene.path, kept, timings), state
 
     if len(engine.devices) == 1 or len(questions) < 2:
         return map(start, questions)
@@ -140,16 +151,17 @@ def _start(
         return [started for group in groups for started in group]
 
 
-def _decode(engine: Engine, batch: Batch[_Job]) -> dict[int, Answer | LaJaxError]:
+def _decode(engine: Engine, batch: Batch[_Job]) -> list[tuple[int, Answer | Question | LaJaxError]]:
     jobs, began = list(batch.owners.values()), time.perf_counter()
     finished = batch.advance()
     share = (time.perf_counter() - began) / len(jobs)  # so that all answers' timings add up
     for job in jobs:
         job.timings["decode"] += share
-    return {job.number: _answer(engine, job, state) for job, state in finished}
+    return [(job.question.number, _answer(engine, job, state)) for job, state in finished]
 
 
-def _answer(engine: Engine, job: _Job, state: State) -> Answer | LaJaxError:
+def _answer(engine: Engine, job: _Job, state: State) -> Answer | Question | LaJaxError:
+    """Or the question that has to follow it."""
     if state.stop == Stop.NOT_FINITE:
         return engine.why_not_finite()
     record = jax.tree.map(lambda field: field[: state.length], state.record)
@@ -161,9 +173,21 @@ def _answer(engine: Engine, job: _Job, state: State) -> Answer | LaJaxError:
         tokens=engine.config.tokens,
         image=job.image,
         path=job.path,
-        prompt=job.prompt,
+        prompt=job.question.prompt,
         steps=int(state.steps),
         stop_reason=Stop(int(state.stop)).name.lower(),
         timings=job.timings,
+        guard=state.guard is not None,
     )
+    if job.scene and 0 < len(result.unanswered) < len(result.classes):
+        return job.question.asked_again(job.scene, result)
+    if earlier := job.question.earlier:
+        result = merge_results([replace(earlier, unanswered=()), result], earlier.classes)
+    if result.unanswered and state.guard and result.stop_reason != "length":  # which is told
+        log.warning(
+            "The answer%s says nothing of %s, which may be there all the same. Use detect, "
+            "with a lower --classes-per-query (classes_per_query in Python).",
+            "" if job.path is None else f" for {job.path}",
+            ", ".join(map(repr, result.unanswered))[:200],
+        )
     return Answer(result, record, first)

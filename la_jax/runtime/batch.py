@@ -113,8 +113,8 @@ class Batch(Generic[Owner]):
 def _resized(state: State, slots: int) -> State:
     if slots == state.slots:
         return state
-    cache, record = programs.with_slots((state.cache, state.record), slots, state.length.ndim)
-    return state.updated(cache=cache, record=record)
+    by_slot = {"cache": state.cache, "record": state.record, "guard": state.guard}
+    return state.updated(**programs.with_slots(by_slot, slots, state.length.ndim))
 
 
 def _entry(state: State, entry: int) -> State:

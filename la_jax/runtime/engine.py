@@ -18,6 +18,7 @@ from PIL import Image
 
 from la_jax.checkpoints.names import tensor_table
 from la_jax.config import Config, Options, Template
+from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import Method, State
 from la_jax.errors import CheckpointError, EditError, LaJaxError, OptionError
@@ -28,6 +29,7 @@ from la_jax.processing.chat import prefix_ids
 from la_jax.processing.inputs import check_fits
 from la_jax.processing.patches import to_patches, to_pixels
 from la_jax.processing.tokenizer import Tokenizer
+from la_jax.prompts import Prompt
 from la_jax.runtime import buckets, programs
 from la_jax.runtime.definition import Definition
 from la_jax.runtime.estimates import warn_if_shrunk
@@ -154,7 +156,7 @@ class Engine:
         key = method, _ = self.method(options), len(scene._image_tokens)
         if key not in self._compiled and not self.definition.hooks:
             self._compiled.add(key)
-            state = self.first_state(scene, query, self._slots_for(scene, query), options, 0)
+            state = self.first_state(scene, query, "", self._slots_for(scene, query), options, 0)
             arguments = method, None, Sampling.of(options), state, np.int32(1)
             params = self.params_on(scene._image_tokens.device)
             self.definition.jitted(programs.decode).lower(params, *arguments).compile()
@@ -171,30 +173,41 @@ class Engine:
             self._adopted[scene] = made = self._made_again(scene, template)
         return made
 
-    def start(self, scene: Scene, query: list[int], options: Options, index: int) -> State:
+    def start(
+        self, scene: Scene, query: list[int], prompt: Prompt, options: Options, index: int
+    ) -> State:
         """Read the query after the scene, into a cache of its own."""
-        state = self.first_state(scene, query, self._slots_for(scene, query), options, index)
+        state = self.first_state(
+            scene, query, prompt, self._slots_for(scene, query), options, index
+        )
         if scene._query == tuple(query[:-1]):
             return state
         token_ids, first_slot, end = self.query_inputs(scene, query)
-        params, prompt = self.params_on(state.length.device), state.record.token
+        params, tokens = self.params_on(state.length.device), state.record.token
         cache = programs.prefill_query(
-            self.definition, params, token_ids, state.cache, first_slot, end, prompt
+            self.definition, params, token_ids, state.cache, first_slot, end, tokens
         )
         return state.updated(cache=cache)
 
     def first_state(
-        self, scene: Scene, query: list[int], slots: int, options: Options, index: int
+        self,
+        scene: Scene,
+        query: list[int],
+        prompt: Prompt,
+        slots: int,
+        options: Options,
+        index: int,
     ) -> State:
         """The state before the first step, but with only the scene in its cache."""
+        grammar = Grammar.of(self.config, self.tokenizer, prompt, slots) if options.guard else None
+        slots = len(grammar.edges) if grammar else slots
         device = self.everywhere or scene._image_tokens.device
         length = len(scene._token_ids) + len(query)
-        prompt = buckets.padded(np.array([*scene._token_ids, *query], np.int32), slots)
+        tokens = buckets.padded(np.array([*scene._token_ids, *query], np.int32), slots)
         budget = min(options.max_new_tokens, self.config.language.max_positions - length)
         numbers = map(np.int32, (length, budget, options.seed, index))
-        state = programs.first_state(
-            self.definition.unhooked, MODES[options.mode], jax.device_put(prompt, device), *numbers
-        )
+        inputs = jax.device_put(tokens, device), grammar, *numbers
+        state = programs.first_state(self.definition.unhooked, MODES[options.mode], *inputs)
         return state.updated(cache=programs.with_slots(scene._cache, slots))
 
     def why_not_finite(self) -> LaJaxError:

@@ -19,7 +19,7 @@ def split_options(
 ) -> tuple[Options, VisualPrompt | None]:
     visual = VisualPrompt.of({**options, "tile": tile})
     rest = {name: value for name, value in options.items() if name not in KEYWORDS}
-    return Options(**rest | {"template": TEMPLATE} if visual else rest), visual
+    return Options.of(rest | {"template": TEMPLATE} if visual else rest), visual
 
 
 def for_one_answer(

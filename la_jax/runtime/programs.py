@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from la_jax.decoding import forcing, loop
 from la_jax.decoding.generate import item_key
+from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import Method, State, begin
 from la_jax.model.composite import ImageTokens, LocateAnything
@@ -65,13 +66,14 @@ def first_state(
     _: LocateAnything,
     mode: Mode,
     tokens: Array,
+    grammar: Grammar | None,
     length: Array,
     budget: Array,
     seed: Array,
     index: Array,
 ) -> State:
     """The state before the first step, still without its cache."""
-    return begin(mode, (), tokens, length, budget, item_key(seed, index))
+    return begin(mode, (), tokens, length, budget, item_key(seed, index), grammar)
 
 
 @program(static=["method", "inputs", "room"])
@@ -114,7 +116,7 @@ def decode(
 
 @jax.jit(static_argnums=(1, 2))
 def with_slots(arrays: Params, slots: int, axis: int = 0) -> Params:
-    """A copy of a cache or a record, cut or padded to this many slots."""
+    """A copy of a cache, a record or a guard, cut or padded to this many slots."""
 
     def fit(array: Array) -> Array:
         edges = [(0, slots - size if at == axis else 0, 0) for at, size in enumerate(array.shape)]

@@ -18,7 +18,8 @@ from la_jax.processing.chat import query_ids
 from la_jax.processing.images import ImageLike, path_of, read_image
 from la_jax.processing.inputs import check_fits
 from la_jax.processing.visual_prompts import VisualPrompt
-from la_jax.prompts import Prompt
+from la_jax.prompts import Prompt, Query, detect
+from la_jax.result import Result
 from la_jax.runtime.engine import Engine, Patches
 from la_jax.runtime.scene import Scene
 from la_jax.runtime.several import FurtherImage, Shown, as_list, held, read_examples
@@ -62,6 +63,16 @@ class Question(NamedTuple):
     prompt: Prompt
     sampling_index: int
     shown: Shown | None = None  # if it has further images
+    earlier: Result | None = None  # the answer that left out the classes which this asks for
+
+    @property
+    def may_ask_again(self) -> bool:
+        prompt = self.prompt
+        return isinstance(prompt, Query) and prompt.asks_again and len(prompt.classes) > 1
+
+    def asked_again(self, scene: Scene, answer: Result) -> "Question":
+        subject = Subject(None, scene, self.subject.number)
+        return self._replace(subject=subject, prompt=detect(answer.unanswered), earlier=answer)
 
     def prompt_length(self, engine: Engine, template: Template) -> int:
         """In tokens, with those of its images. This waits until they are read."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jaxtyping import Array, Float
 
 from la_jax.config import Options, TokenIds
 from la_jax.decoding.forcing import Forced, takes_blocks, unit_length
+from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.scoring import score_at
 from la_jax.decoding.state import BLOCK, Method, Record, State
@@ -54,11 +56,11 @@ class Forcing:
     block_starts: list[int]  # places in the answer
 
     def states(self) -> list[State]:
-        """Before each step, without a cache or a record."""
+        """Before each step, without a cache, a record or a guard."""
         first, record = self.answer.prompt_length, self.answer.record
         lengths = first + np.flatnonzero(np.diff(record.step[first:], prepend=-1))
         blank = jax.tree.map(lambda field: field[:0], record)
-        last = jax.tree.map(np.array, self.last.updated(cache=(), record=blank))
+        last = jax.tree.map(np.array, self.last.updated(cache=(), record=blank, guard=None))
         return [
             last.updated(
                 length=np.int32(length),
@@ -111,11 +113,11 @@ def force_answer(
     starts = (
         list(_likely_starts(ids, 0, marks)) if takes_blocks(engine.method(options).mode) else []
     )
-    forced, state = _force(engine, scene, query, ids, starts, options)
+    forced, state = _force(engine, scene, query, prompt, ids, starts, options)
     while forced.lacks_block.any():  # the model cut a label elsewhere, or the answer is malformed
         lacking = int(forced.lacks_block.argmax())
         starts = [at for at in starts if at < lacking] + list(_likely_starts(ids, lacking, marks))
-        forced, state = _force(engine, scene, query, ids, starts, options)
+        forced, state = _force(engine, scene, query, prompt, ids, starts, options)
     if np.isnan(log_probabilities := np.asarray(forced.log_probabilities)).any():
         raise engine.why_not_finite()
 
@@ -131,6 +133,7 @@ def force_answer(
         steps=forced.starts_step.sum().item(),
         stop_reason="forced",
         timings={"vision": 0, "prefill": 0, "decode": time.perf_counter() - began},
+        guard=options.guard,
     )
     score = Score(log_probabilities, [engine.tokenizer.decode([t]) for t in ids], result)
     taken = np.flatnonzero(forced.starts_step & forced.from_block).tolist()
@@ -149,7 +152,8 @@ def score_gradient(
     # Where the model cuts a long label depends on the image, so each scene has its own starts.
     starts = force_answer(engine, scene, prompt, ids, options).block_starts
     token_ids = [*scene._token_ids, *query_ids(engine.tokenizer, prompt)]
-    sequence = tuple(np.array(each, np.int32) for each in (token_ids, ids, starts))
+    sequence: tuple[Any, ...] = tuple(np.array(each, np.int32) for each in (token_ids, ids, starts))
+    sequence += (Grammar.of(engine.config, engine.tokenizer, prompt, len(token_ids)),)
     model = engine.definition, engine.params, engine.method(options), options
     found = np.asarray(_gradient(*model, sequence, scene.image_tokens, weights), np.float32)
     if not np.isfinite(found).all():
@@ -165,7 +169,7 @@ def _gradient(
     params: Params,
     method: Method,
     options: Options,
-    sequence: tuple[Array, Array, Array],
+    sequence: tuple[Array, Array, Array, Grammar],
     image_tokens: Array,
     weights: Array,
 ) -> Array:
@@ -187,6 +191,7 @@ def _force(
     engine: Engine,
     scene: Scene,
     query: list[int],
+    prompt: Prompt,
     ids: list[int],
     starts: list[int],
     options: Options,
@@ -195,7 +200,7 @@ def _force(
     cached, room = len(scene._token_ids), buckets.answer_tokens(len(ids))
     inputs, blocks = buckets.query_tokens(len(query) - 1) + room, buckets.blocks(len(starts))
     slots = buckets.cache_slots(cached + inputs + BLOCK * blocks)
-    state = engine.first_state(scene, query + ids, slots, options, 0)
+    state = engine.first_state(scene, query + ids, prompt, slots, options, 0)
     state = state.updated(prompt_length=np.int32(cached + len(query)), cached=np.int32(cached))
     forced, cache = programs.force(
         engine.definition,

@@ -95,12 +95,11 @@ class Shown(NamedTuple):
 
     @property
     def for_parser(self) -> Prompt:
-        """An image in place of a class names none, so no label of the answer is unasked."""
-        prompt = self.prompt
-        names = classes_of(prompt) if isinstance(prompt, str) else ()
-        return (
-            Query((str(prompt),)) if self.visual or any(map(PLACEHOLDER.search, names)) else prompt
-        )
+        """An image in place of a class names none, so the answer's labels are free."""
+        if isinstance(prompt := self.prompt, Query):
+            return replace(prompt, classes=(), labels=()) if self.visual else prompt
+        is_shown = self.visual or any(map(PLACEHOLDER.search, classes_of(prompt)))
+        return Query((prompt,)) if is_shown else prompt
 
     def whole(self, engine: Engine, first: Patches | Scene, template: Template) -> WholePrompt:
         """The host's share, which finds all that is wrong before any image is encoded."""

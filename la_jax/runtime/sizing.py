@@ -75,8 +75,8 @@ def size_that_fits(config: Config, slots: int, free: int) -> int:
     # While the batch waits, the next image is encoded, into a scene and then a cache of its own.
     tower = vision.merge_size**2 * (2 * vision.mlp_width + 2 * vision.width)
     joining = 4 * slots * max(tower, 3 * language.mlp_width) + _TILE_BYTES + 2 * cache
-    # A batch is copied when its cache changes size.
-    each = 2 * cache + 4 * _LOGIT_COPIES * STEP_SLOTS * language.vocab_size
+    # A batch is copied when its cache changes size, and a scene waits for a second question.
+    each = 3 * cache + 4 * _LOGIT_COPIES * STEP_SLOTS * language.vocab_size
     return max((size for size in _SIZES if joining + size * each <= free), default=0)
 
 

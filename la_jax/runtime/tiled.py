@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from la_jax.errors import LaJaxError
+from la_jax.errors import LaJaxError, or_raise
 from la_jax.processing.images import Frame, path_of, read_image
 from la_jax.processing.tiles import Tiling, View, in_whole_image, join
 from la_jax.prompts import Prompt
@@ -17,6 +19,7 @@ from la_jax.runtime.scene import Scene
 from la_jax.runtime.several import only_image
 
 Answers = Iterator[Result | LaJaxError]
+Ask = Callable[[Iterable[Item]], Answers]
 
 _MOST_PROMPTS = 64  # about one image at a time, which share each tile's encoding
 
@@ -39,18 +42,29 @@ class _Subject:
             )
         self.answers.append(answer)
 
-    def joined(self) -> Answers:
-        for number in range(len(self.questions)):
-            own = [self.image, *self.answers[number :: len(self.questions)]]
-            errors = [each for each in own if isinstance(each, LaJaxError)]
-            yield (
-                errors[0] if errors else join([r for r in own if isinstance(r, Result)], self.views)
-            )
+    def joined(self, ask: Ask, tiling: Tiling) -> Answers:
+        for number, question in enumerate(self.questions):
+            try:
+                image = or_raise(self.image)
+                own = list(map(or_raise, self.answers[number :: len(self.questions)]))
+                yield join(own, self.views, partial(self._look_at, ask, tiling, image, question))
+            except LaJaxError as error:
+                yield error
+
+    def _look_at(
+        self,
+        ask: Ask,
+        tiling: Tiling,
+        image: Image.Image,
+        question: tuple[Prompt, int],
+        box: np.ndarray,
+    ) -> Result:
+        view = tiling.around(box, image.size)
+        (answer,) = ask([(Frame(tiling.cut(image, view), self.path), *question)])
+        return in_whole_image(or_raise(answer), view, image)
 
 
-def answer_in_tiles(
-    ask: Callable[[Iterable[Item]], Answers], items: Iterable[Item], tiling: Tiling
-) -> Answers:
+def answer_in_tiles(ask: Ask, items: Iterable[Item], tiling: Tiling) -> Answers:
     waiting: deque[_Subject] = deque()
 
     def tile_items() -> Iterator[Item]:
@@ -66,7 +80,7 @@ def answer_in_tiles(
         while waiting and len(waiting[0].answers) == len(waiting[0].views) * len(
             waiting[0].questions
         ):
-            yield from waiting.popleft().joined()
+            yield from waiting.popleft().joined(ask, tiling)
 
     for answer in ask(tile_items()):
         yield from finished()  # images that could not be read
