@@ -69,7 +69,7 @@ def stages(config: Config, params: Params, patches: int) -> dict[str, tuple[Any,
     method, sampling = Method(config, MODES["hybrid"], guard=True), Sampling.of(Options())
     key, grammar = jax.random.key(0), Grammar.accepting_all(config.tokens, slots)
     state = jax.eval_shape(
-        lambda *both: begin(method.mode, *both, 1, 1, key, grammar), cache, tokens
+        lambda cache, tokens: begin(method.mode, cache, tokens, 1, 1, key, grammar), cache, tokens
     )
     jitted = Definition.of(LocateAnything(config)).jitted
     return {

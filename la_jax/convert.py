@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="?",
         type=Path,
         help="NAME.gguf for locate-anything.cpp's layout, NAME.orbax for an Orbax checkpoint, "
-        "any other name for a Hugging Face folder",
+        "NAME for a Hugging Face folder",
     )
     add(
         "--type",

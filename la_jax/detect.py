@@ -32,6 +32,7 @@ from la_jax.detection.plan import Plan
 from la_jax.detection.summary import summary
 from la_jax.errors import LaJaxError, OptionError, install_extra
 from la_jax.files import is_stream, locked
+from la_jax.files.paths import public_name
 from la_jax.filters import Filters
 from la_jax.processing.images import Frame
 
@@ -45,20 +46,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.usage = "%(prog)s --input PATH... (--classes | --query | --prompt) TEXT... [flags]"
     add_question_flags(parser)
     add_place_flags(parser)
-    _add_filter_flags(parser)
+    flags.add_filter_flags(parser)
     flags.add_tile_flags(parser)
     flags.add_model_flags(parser)
     flags.add_decoding_flags(parser)
     args = parser.parse_args(argv)
     return run(lambda: _detect(args), quiet=args.quiet, also_on=[signal.SIGTERM])
-
-
-def _add_filter_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("filters (changing them redoes no image)").add_argument
-    add("--min-score", type=float, default=0, metavar="S", help="drop what scores below S")
-    add("--nms", type=float, metavar="IOU", help="drop a box that overlaps a better one by more")
-    add("--class-agnostic", action="store_true", help="let --nms compare boxes of any labels")
-    add("--drop-unasked", action="store_true", help="drop labels that are none of the classes")
 
 
 def _detect(args: argparse.Namespace) -> int:
@@ -91,7 +84,7 @@ def _detect(args: argparse.Namespace) -> int:
 def _read_plan(args: argparse.Namespace) -> Plan:
     questions = read_questions(args)
     options = flags.decoding_options(args) | flags.tile_options(args)
-    filters = Filters(args.min_score, args.nms, args.class_agnostic, args.drop_unasked)
+    filters = Filters(**flags.filter_options(args))
     for flag in "coco", "yolo":
         if getattr(args, flag) and args.task == "point":
             raise OptionError(
@@ -102,7 +95,7 @@ def _read_plan(args: argparse.Namespace) -> Plan:
         options=options,
         batch_size=args.batch_size,
         filters=filters,
-        model=args.model,
+        model=public_name(args.model),
         restart=args.restart,
         **read_places(args),
     )
@@ -115,7 +108,8 @@ def _check_attention(plan: Plan) -> None:
     if plan.questions.visual:
         raise OptionError("--attention explains one image: leave it out, or the visual prompt.")
     several = len(plan.sources) > 1 or plan.reading.has_frames(plan.sources[0])
-    if several or len(plan.questions.prompts) > 1 or "tile" in plan.options:
+    whole = plan.questions.in_groups(usual=len(plan.questions.classes))
+    if several or len(whole.prompts) > 1 or "tile" in plan.options:
         raise OptionError(
             "--attention explains one answer: give one image, one query and no --tile."
         )

@@ -16,6 +16,7 @@ import argparse
 import contextlib
 import gc
 import logging
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -29,12 +30,22 @@ from la_jax.cli.processes import add_process_flags, find_processes, join
 from la_jax.cli.running import leave, progress, run
 from la_jax.evaluation.comparison import RESAMPLES
 from la_jax.evaluation.questions import AskFor, Protocol
+from la_jax.files.paths import public_name
+from la_jax.filters import Filters
 
 log = logging.getLogger("la_jax.evaluate")
 
 # The flags that have a meaning without a model.
 _SHARED_FLAGS = {"annotations", "images", "output", *READING_FLAGS}
-_SCORE_FLAGS = {"predictions", "limit", "subset", "subset_seed", *_SHARED_FLAGS}
+_SCORE_FLAGS = {
+    "predictions",
+    "limit",
+    "subset",
+    "subset_seed",
+    "held_out",
+    *vars(Filters()),
+    *_SHARED_FLAGS,
+}
 _COMPARE_FLAGS = {"compare", "resamples", "seed", *_SHARED_FLAGS}
 
 
@@ -42,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     given = {name for name, value in vars(args).items() if value != parser.get_default(name)}
-    args.command = shlex.join(["la-jax", "evaluate", *(sys.argv[1:] if argv is None else argv)])
+    args.command = _cited(sys.argv[1:] if argv is None else argv)
     if args.compare:
         work, needed, unused = _compare, set(), given - _COMPARE_FLAGS
         if not args.annotations:  # each run's dataset is read as that run read it
@@ -55,6 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         needed |= {"num_processes", "process_id"}
     if "subset_seed" in given:
         needed |= {"subset"}
+    if args.predictions and args.held_out == "":
+        parser.error("give --held-out the fine-tuning run's folder")
     if missing := needed - given:
         parser.error(f"give {_spelled(missing)}")
 
@@ -82,28 +95,35 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="for that draw (default: %(default)s)",
     )
+    add(
+        "--held-out",
+        nargs="?",
+        const="",
+        metavar="RUN",
+        help="take only the images that this fine-tuning run validated on (default: --model)",
+    )
     add_dataset_flags(parser)
 
     add = parser.add_argument_group("questions").add_argument
     add(
         "--ask-for",
         choices=get_args(AskFor),
-        default="present",
-        help="ask each image for the classes present in it, as the paper does, or for all, "
-        "as a detector is asked (default: %(default)s)",
+        help="ask each image for all classes, as detect would, for those that it was checked for, "
+        "or for those present in it, as the paper does (default: all; on LVIS, checked)",
     )
     add(
         "--classes-per-query",
         type=flags.count(),
         metavar="N",
-        help="split longer lists of classes over several questions (default: ask at once)",
+        help=flags.GROUP_HELP,
     )
     add(
         "--protocol",
         choices=get_args(Protocol),
         default="default",
-        help="paper takes the paper's prompts, parser, sampling and token limits, with no guard",
+        help="paper takes the paper's questions, parser, sampling and token limits, with no guard",
     )
+    flags.add_filter_flags(parser)
     flags.add_tile_flags(parser)
     flags.add_model_flags(parser)
     flags.add_decoding_flags(parser)
@@ -127,6 +147,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _cited(words: Sequence[str]) -> str:
+    """The command, without the folders that its paths lie in."""
+    flags_and_values = (re.split(r"(?<==)", w, maxsplit=1) if w[:2] == "--" else [w] for w in words)
+    return shlex.join(
+        ["la-jax", "evaluate", *("".join(map(public_name, w)) for w in flags_and_values)]
+    )
+
+
 def _spelled(names: set[str]) -> str:
     spellings = (name.replace("_", "-").replace("guard", "no-guard") for name in sorted(names))
     return " and ".join(f"--{name}" for name in spellings)
@@ -138,6 +166,7 @@ def _evaluate(args: argparse.Namespace) -> None:
         _dataset(args, args.annotations),
         args.output,
         **_selection(args),
+        **flags.filter_options(args),
         command=args.command,
         protocol=args.protocol,
         ask_for=args.ask_for,
@@ -171,8 +200,9 @@ def _no_collections() -> Iterator[None]:
 @_no_collections()
 def _score(args: argparse.Namespace) -> None:
     dataset = _dataset(args, args.annotations or args.predictions)
+    options = _selection(args) | flags.filter_options(args)
     result = evaluation.score(
-        args.predictions, dataset, args.output, **_selection(args), command=args.command
+        args.predictions, dataset, args.output, **options, command=args.command
     )
     _show(result, Path(args.output) / "report.html")
 
@@ -194,7 +224,8 @@ def _dataset(args: argparse.Namespace, annotations: str) -> evaluation.Dataset:
 
 
 def _selection(args: argparse.Namespace) -> dict[str, Any]:
-    return {"limit": args.limit, "subset": args.subset, "subset_seed": args.subset_seed}
+    chosen = {name: getattr(args, name) for name in ("limit", "subset", "subset_seed")}
+    return chosen | {"held_out": args.model if args.held_out == "" else args.held_out}
 
 
 def _show(result: evaluation.Evaluation | evaluation.Comparison, report: Path | None) -> None:

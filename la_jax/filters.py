@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -24,6 +25,10 @@ class Filters:
                 raise OptionError(f"{name} is {value!r}: use a number from 0 to 1.")
         if self.class_agnostic and self.nms is None:
             raise OptionError("class_agnostic changes how nms works: give nms too, such as 0.5.")
+
+    def given(self) -> dict[str, Any]:
+        """Those that are on."""
+        return {k: v for k, v in vars(self).items() if v != getattr(Filters, k)}
 
     def keep(
         self,

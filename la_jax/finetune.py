@@ -149,11 +149,15 @@ def _add_recipe_flags(parser: argparse.ArgumentParser) -> None:
     add("--epochs", "times to go through the dataset", float)
     add("--steps", "optimizer steps, in place of --epochs", int)
     add("--batch-size", "examples in a step, over all devices", int)
-    add("--learning-rate", "AdamW's, at its peak", float)
+    add(
+        "--learning-rate",
+        "AdamW's, at its peak (default: 2e-05, or more for a narrow model)",
+        float,
+    )
     add("--warmup", "the share of the steps before that peak; a cosine decay follows", float)
     add("--weight-decay", "on matrices", float)
     add("--clip-norm", "the largest norm of a step's gradient", float)
-    add("--classes-per-query", "the most classes in one question", int)
+    add("--classes-per-query", "the most classes in one question (default: the base's)", int)
     add("--absent-classes", "asked for, on average, for each class that is present", float)
     add("--visual-prompts", "the share of questions that show a class, and do not name it", float)
     add("--template", "the chat template; the official trainer's is worker", Template)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from la_jax.errors import LaJaxError
+from la_jax.files.paths import without_folders
 
 log = logging.getLogger(__name__)
 
@@ -93,5 +94,5 @@ def anonymous(text: str) -> str:
     text = re.sub(r"(?<=://)[^/\s]+@", "***@", text)  # a proxy's password
     text = re.sub(r"(://[^\s?]+\?)\S+", r"\1***", text)  # a signed address
     if len((home := Path(os.path.expanduser("~"))).parts) > 1:  # noqa: PTH111 (it never raises)
-        text = re.sub(rf"{re.escape(str(home))}(?![\w-])", "~", text)  # it may hold spaces
-    return re.sub(r"(?<![\w/.~<])~?/(?:[^/\s]+/)+", ".../", text)
+        text = re.sub(rf"{re.escape(str(home))}(?![\w-])", "~", text)  # it ends in a user's name
+    return without_folders(text)

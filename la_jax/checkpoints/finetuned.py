@@ -4,16 +4,19 @@ finetune.json                 the format's version, the base, the recipe
 checkpoints/N/weights/        after step N: an Orbax tree of adapters and whole tensors
 checkpoints/N/state/          the optimizer and the place in the data, needed only to resume
 best/N/weights/, score.json   the same weights for the step with the best validation score
+setback.json                  a step that validated clearly worse than the best, if the last one did
+split.json                    the names of the validation images, and the training images' digests
 """
 
 import hashlib
 import json
+import logging
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,15 +24,24 @@ from la_jax import demo
 from la_jax.checkpoints.checkpoint import Base, Checkpoint, laid_over
 from la_jax.checkpoints.orbax import read_marker, restore
 from la_jax.checkpoints.reading import quoted, release
-from la_jax.checkpoints.settings import Fields
+from la_jax.checkpoints.settings import GROUP_KEY, Fields
+from la_jax.config import CLASSES_PER_QUERY
 from la_jax.errors import CheckpointError
 from la_jax.formats import Format, Tensor
 
+log = logging.getLogger(__name__)
+
 MARKER, CHECKPOINTS, BEST, WEIGHTS = "finetune.json", "checkpoints", "best", "weights"
+SETBACK, SPLIT = "setback.json", "split.json"
 FORMAT, VERSION = "la_jax.finetune", 1
 LORA_A, LORA_B = "/lora_a", "/lora_b"
 
 Opener = Callable[..., Checkpoint]  # from a model's name, its `mmproj` and an adapter's `base`
+
+
+class Split(NamedTuple):
+    held_out: list[str]
+    trained_on: list[str]
 
 
 def run_of(path: Path) -> Path | None:
@@ -47,6 +59,14 @@ def read(named: Path, folder: Path, open_base: Opener) -> Checkpoint:
     record = read_record(folder)
     if named == folder:
         saved = saved_steps(folder)
+        if (best := better_step(folder)) is not None:
+            log.warning(
+                "%s stands for its step %d%s: step %d was clearly worse in validation. "
+                "For that one, give %s.",
+                *(folder, best, "" if best else ", which is its base", max(saved)),
+                saved[max(saved)],
+            )
+            saved = saved_steps(folder, BEST)
     else:
         saved = {int(named.name): named} if named.name.isdecimal() else _numbered(named)
     if not saved:
@@ -58,6 +78,9 @@ def read(named: Path, folder: Path, open_base: Opener) -> Checkpoint:
     # An adapter's halves are at most two squares of its weight's longer side.
     most = sum(math.prod(t.shape) + 2 * max(t.shape) ** 2 for t in base.tensors.values())
     tuned = _laid_over(base, restore(weights, most), record.number("lora_scale"), weights)
+    tuned = tuned.asked_in_groups_of(
+        record.section("identity", {}).count(GROUP_KEY, CLASSES_PER_QUERY)
+    )
     layout = f"fine-tuned run (step {max(saved)}) over {base.layout}"
     return replace(
         tuned,
@@ -71,6 +94,27 @@ def files_of(folder: Path, base: Checkpoint, weights: Path | None = None) -> tup
     """All that the run's model is made from, by default with its latest weights."""
     weights = weights or max(saved_steps(folder).items())[1] / WEIGHTS
     return folder / MARKER, *base.files, *sorted(filter(Path.is_file, weights.rglob("*")))
+
+
+def better_step(folder: Path) -> int | None:
+    """The best step, if validation found the latest weights clearly worse than it."""
+    if not (folder / SETBACK).exists():
+        return None
+    setback = Fields.from_json(folder / SETBACK)
+    steps = [max(saved_steps(folder, kind), default=None) for kind in (CHECKPOINTS, BEST)]
+    return steps[1] if steps == [setback.get("step"), setback.get("best")] else None
+
+
+def read_split(folder: Path) -> Split:
+    """Empty for a run that has recorded none."""
+    record = Fields.from_json(folder / SPLIT) if (folder / SPLIT).exists() else Fields(folder, {})
+    return Split(*(record.items(name, str, []) for name in Split._fields))
+
+
+def trained_on(files: Iterable[Path]) -> frozenset[str]:
+    """The digests of the images that the runs among a model's files were trained on."""
+    runs = (file.parent for file in files if file.name == MARKER)
+    return frozenset(digest for run in runs for digest in read_split(run).trained_on)
 
 
 def read_record(folder: Path) -> Fields:

@@ -15,6 +15,7 @@ from la_jax.checkpoints.settings import (
     PUBLISHED_MAX_PATCHES,
     Fields,
     make_config,
+    with_stated_group,
     with_stated_ids,
 )
 from la_jax.config import Config, LanguageConfig, VisionConfig
@@ -113,7 +114,7 @@ def shard_names(index: Path) -> list[str]:
 def _read_shards(folder: Path, shards: list[str]) -> dict[str, Tensor]:
     stored: dict[str, Tensor] = {}
     for shard in shards:
-        tensors = read_safetensors(folder / shard)
+        tensors, _ = read_safetensors(folder / shard)
         if twice := stored.keys() & tensors.keys():
             raise damaged(folder, f"holds {quoted(min(twice))} in two shards")
         stored |= tensors
@@ -169,6 +170,6 @@ def _config(settings: Fields, images: Fields, tokenizer: Tokenizer) -> Config:
         rope_base=(rope if rope.get("rope_theta") else text).number("rope_theta"),
         norm_eps=text.number("rms_norm_eps"),
     )
-    config = make_config(settings.source, vision, language, tokenizer)
+    config = with_stated_group(settings, make_config(settings.source, vision, language, tokenizer))
     config = with_stated_ids(settings, TOP_TOKEN_KEYS, config)
     return with_stated_ids(text, TEXT_TOKEN_KEYS, config)

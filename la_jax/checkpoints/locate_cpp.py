@@ -9,6 +9,7 @@ from la_jax.checkpoints.settings import (
     PUBLISHED_MAX_POSITIONS,
     Fields,
     make_config,
+    with_stated_group,
     with_stated_ids,
 )
 from la_jax.checkpoints.vocabulary import typed_tokenizer
@@ -66,7 +67,7 @@ def read(file: GgufFile) -> Checkpoint:
         rope_base=settings.number("lm.rope_theta"),
         norm_eps=settings.number("lm.rms_norm_eps"),
     )
-    config = make_config(file.path, vision, language, tokenizer)
+    config = with_stated_group(settings, make_config(file.path, vision, language, tokenizer))
     config = with_stated_ids(settings, TOKEN_KEYS, config)
     tensors = match_tensors(
         file.path, config, file.tensors, lambda entry: entry.names["locate_cpp"]

@@ -14,7 +14,7 @@ from la_jax.checkpoints.checkpoint import Base, Checkpoint, laid_over, misshapen
 from la_jax.checkpoints.names import EMBEDDING, HEAD, Entry
 from la_jax.checkpoints.reading import damaged, quoted
 from la_jax.checkpoints.safetensors_file import read_safetensors
-from la_jax.checkpoints.settings import Fields
+from la_jax.checkpoints.settings import GROUP_KEY, Fields
 from la_jax.errors import CheckpointError
 from la_jax.formats import Tensor
 
@@ -46,7 +46,8 @@ def read(
             f"{folder} has no {WEIGHTS}: save the adapter as safetensors "
             "(a pickled adapter_model.bin is never read)."
         )
-    whole, halves = lora.split(read_safetensors(source))
+    stored, metadata = read_safetensors(source)
+    whole, halves = lora.split(stored)
     if not halves:
         raise damaged(source, "holds no LoRA tensors")
     name = given_base or _stated_base(folder, settings)
@@ -68,8 +69,11 @@ def read(
         _refuse(settings, "ensure_weight_tying", allowed=(False,))
         # PEFT changes each of a tied pair on its own.
         base = replace(base, tensors=base.tensors | {HEAD: replace(base.tensors[HEAD])})
+    tuned = laid_over(base, tensors, adapters)
+    if isinstance(metadata, dict) and re.fullmatch("[1-9][0-9]{0,8}", str(metadata.get(GROUP_KEY))):
+        tuned = tuned.asked_in_groups_of(int(metadata[GROUP_KEY]))
     return replace(
-        laid_over(base, tensors, adapters),
+        tuned,
         layout=f"PEFT adapter over {base.layout}",
         files=(source, folder / CONFIG, *base.files),
         base=base.base or Base(name, base),

@@ -21,7 +21,8 @@ CODES = " (U32)"
 _FORMATS = {kind.name: kind for kind in FLOAT_TYPES} | {"U32": Format.F32}
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+    """The tensors, and the metadata if there is any."""
     mapped = map_file(path)
     length = int.from_bytes(mapped[:8], "little")
     if length > MAX_TEXT_BYTES or mapped[8:9] != b"{":
@@ -29,14 +30,14 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     if 8 + length > len(mapped):
         raise damaged(path, "is cut short inside its header")
     header = parse_object(path, mapped[8 : 8 + length])
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     if len(header) > MAX_TENSORS:
         raise damaged(path, f"claims {len(header):,} tensors, past the limit of {MAX_TENSORS:,}")
     extents = [_extent(path, name, entry, 8 + length) for name, entry in header.items()]
     tensors = cut_tensors(path, mapped, extents)
     if 8 + length + sum(extent.size for extent in extents) != len(mapped):
         raise damaged(path, "holds bytes that belong to no tensor")
-    return tensors
+    return tensors, metadata
 
 
 def _extent(path: Path, name: str, entry: Any, data_start: int) -> Extent:

@@ -7,12 +7,13 @@ from typing import Any
 
 from la_jax.checkpoints.reading import damaged, parse_object, quoted, read_text
 from la_jax.checkpoints.vocabulary import grounding_ids
-from la_jax.config import Config, LanguageConfig, VisionConfig
+from la_jax.config import CLASSES_PER_QUERY, Config, LanguageConfig, VisionConfig
 from la_jax.errors import CheckpointError
 from la_jax.processing.tokenizer import Tokenizer
 
 MAX_SIZE = 2**31 - 1
 MAX_LAYERS = 512
+GROUP_KEY = "classes_per_query"
 BLOCK_SIZE = Config.block_size
 PUBLISHED_MAX_PATCHES = 25_600
 PUBLISHED_MAX_POSITIONS = 32_768
@@ -121,6 +122,16 @@ def with_stated_ids(fields: Fields, keys: Mapping[str, str], config: Config) -> 
             problem = f"has {quoted(stated)} as {fields.prefix}{key}"
             raise damaged(fields.source, f"{problem}, where its vocabulary has {actual}")
     return replace(config, tokens=tokens)
+
+
+def with_stated_group(fields: Fields, config: Config) -> Config:
+    return replace(config, classes_per_query=fields.count(GROUP_KEY, config.classes_per_query))
+
+
+def group_setting(config: Config) -> dict[str, int]:
+    """What a writer adds to a file's settings. The published layouts have no such key."""
+    is_usual = config.classes_per_query == CLASSES_PER_QUERY
+    return {} if is_usual else {GROUP_KEY: config.classes_per_query}
 
 
 def _is_number(value: object) -> bool:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 from la_jax import __version__
-from la_jax.config import DEFAULT_MODEL, Options, Precision, Template
+from la_jax.config import CLASSES_PER_QUERY, DEFAULT_MODEL, Options, Precision, Template
+from la_jax.filters import Filters
 from la_jax.modes import MODES
 from la_jax.processing.tiles import OVERLAP, Tiling
 
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from la_jax.locator import Locator
 
 log = logging.getLogger(__name__)
+
+GROUP_HELP = (
+    f"ask for classes in groups of N (default: as the checkpoint says, or else {CLASSES_PER_QUERY})"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -101,6 +106,19 @@ def tile_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"tile": tiling.size, "tile_overlap": tiling.overlap} if tiling else {}
 
 
+def add_filter_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("filters (changing them redoes no image)").add_argument
+    add("--min-score", type=float, default=0, metavar="S", help="drop what scores below S")
+    add("--nms", type=float, metavar="IOU", help="drop a box that overlaps a better one by more")
+    add("--class-agnostic", action="store_true", help="let --nms compare boxes of any labels")
+    add("--drop-unasked", action="store_true", help="drop labels that are none of the classes")
+
+
+def filter_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `Filters`."""
+    return {field.name: getattr(args, field.name) for field in dataclasses.fields(Filters)}
+
+
 def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
     """One flag for each field of `Options`, left None unless given, and --batch-size."""
     group = parser.add_argument_group("decoding")
@@ -116,7 +134,7 @@ def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
         dest="guard",
         action="store_false",
         default=None,
-        help="decode exactly as the official code does, invented boxes included",
+        help="decode exactly as the official code does, invalid answers included",
     )
     add("--template", "the chat template", choices=get_args(Template))
     add("--max-new-tokens", "the longest answer", type=int, metavar="N")

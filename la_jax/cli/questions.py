@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from la_jax import prompts
-from la_jax.cli.flags import count
+from la_jax.cli.flags import GROUP_HELP, count
 from la_jax.detection.questions import Questions
 from la_jax.errors import OptionError, PromptError
 from la_jax.files import decode_text
@@ -46,7 +46,7 @@ def add_question_flags(parser: argparse.ArgumentParser) -> None:
         "--classes-per-query",
         type=count(),
         metavar="N",
-        help="ask for a long class list in groups of N (default: all at once)",
+        help=GROUP_HELP,
     )
 
     add = parser.add_argument_group(
@@ -117,7 +117,8 @@ def _in_words(args: argparse.Namespace) -> Questions:
     classes = given or [name for text in words for name in text.split(prompts.SEPARATOR)]
     if args.classes_file is None:
         _warn_of_lists(classes)
-    return Questions(prompts.detect_in_groups(classes, args.classes_per_query), tuple(classes))
+    query = prompts.detect(prompts.distinct_classes(classes))
+    return Questions((query,), query.classes, classes_per_query=args.classes_per_query)
 
 
 def _warn_of_lists(classes: list[str]) -> None:

@@ -38,12 +38,14 @@ def _cut_into_shards(stream: Stream) -> list[list[Entry]]:
     return shards
 
 
-def write_safetensors(stream: Stream, contents: dict[str, tuple[str, Shape]], path: Path) -> None:
+def write_safetensors(
+    stream: Stream, contents: dict[str, tuple[str, Shape]], path: Path, **metadata: str
+) -> None:
     """`contents` has, by its name in the file, each tensor's key in the stream and its shape.
 
     The `safetensors` package wants a whole shard in memory, so we write the header ourselves.
     """
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name, (key, shape) in contents.items():
         start, end = end, end + stream.size(key)

@@ -19,6 +19,7 @@ from la_jax.checkpoints.huggingface import (
 from la_jax.checkpoints.huggingface_tokenizer import ADDED, MERGES, SETTINGS, VOCAB
 from la_jax.checkpoints.names import EMBEDDING, HEAD
 from la_jax.checkpoints.reading import release
+from la_jax.checkpoints.settings import group_setting
 from la_jax.config import VisionConfig
 from la_jax.conversion.stream import Stream
 from la_jax.errors import CheckpointError
@@ -84,6 +85,7 @@ def _model_settings(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
         "torch_dtype": dtype,
         "tie_word_embeddings": tied,
         "mlp_connector_layers": 2,
+        **group_setting(config),
         **{key: getattr(tokens, ours) for ours, key in TOP_TOKEN_KEYS.items()},
         "vision_config": {
             "model_type": "moonvit",

@@ -10,6 +10,7 @@ import numpy as np
 from la_jax.checkpoints import Checkpoint
 from la_jax.checkpoints.locate_cpp import ARCHITECTURE, LANGUAGE_KEYS, TOKEN_KEYS, VISION_KEYS
 from la_jax.checkpoints.names import EMBEDDING, tensor_table
+from la_jax.checkpoints.settings import group_setting
 from la_jax.checkpoints.vocabulary import NORMAL, USER_DEFINED
 from la_jax.conversion.stream import Stream
 from la_jax.errors import CheckpointError
@@ -91,6 +92,7 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
         **{key: getattr(config.tokens, ours) for ours, key in TOKEN_KEYS.items()},
         "token.switch": tokenizer.token_id("<switch>"),
         "token.bos": tokenizer.token_id("<|endoftext|>"),
+        **group_setting(config),
         "image.mean": list(vision.mean),
         "image.std": list(vision.std),
         "tokenizer.model": "gpt2",

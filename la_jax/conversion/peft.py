@@ -1,20 +1,24 @@
 """Writing a PEFT adapter folder: only what a tuned model has that its base has not."""
 
 import logging
+import os
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from la_jax import demo
 from la_jax.checkpoints import Checkpoint
 from la_jax.checkpoints.lora import WRAPPER
 from la_jax.checkpoints.names import EMBEDDING, HEAD, tensor_table
 from la_jax.checkpoints.peft import BASE_KEY, CONFIG, WEIGHTS
+from la_jax.checkpoints.settings import GROUP_KEY
 from la_jax.conversion.huggingface import write_safetensors
 from la_jax.conversion.huggingface_settings import write_json
 from la_jax.conversion.stream import Stream
 from la_jax.errors import CheckpointError
+from la_jax.files.paths import seen_from
 from la_jax.formats import Format, Tensor
 
 log = logging.getLogger(__name__)
@@ -62,16 +66,17 @@ def trained_part(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors=tensors, adapters={})
 
 
-def write(stream: Stream, folder: Path) -> None:
+def write(stream: Stream, folder: Path, target: Path) -> None:
+    """`folder` will be moved to `target`."""
     tensors, base = stream.checkpoint.tensors, stream.checkpoint.base
     assert base is not None
     ranks = {name.removesuffix(_A): t.shape[0] for name, t in tensors.items() if name.endswith(_A)}
     whole = {name.rpartition(".")[0] for name in tensors if not name.endswith((_A, _B))}
     usual = max(ranks.values(), key=list(ranks.values()).count)
     others = {module: rank for module, rank in ranks.items() if rank != usual}
-    name, _, revision = (
-        (base.name, "", "") if Path(base.name).exists() else base.name.partition("@")
-    )
+    name, _, revision = base.name.partition("@")
+    if base.name != demo.NAME and os.path.exists(path := os.path.expanduser(base.name)):  # noqa: PTH110, PTH111
+        name, revision = seen_from(target.parent, path), ""
     settings = {
         "peft_type": "LORA",
         BASE_KEY: name,
@@ -87,7 +92,9 @@ def write(stream: Stream, folder: Path) -> None:
     folder.mkdir()
     write_json(folder / CONFIG, settings)
     contents = {WRAPPER + name: (name, tensor.shape) for name, tensor in tensors.items()}
-    write_safetensors(stream, contents, folder / WEIGHTS)
+    # Not among the settings, since PEFT complains of a key that it does not know.
+    group = {GROUP_KEY: str(stream.checkpoint.config.classes_per_query)}
+    write_safetensors(stream, contents, folder / WEIGHTS, **group)
 
 
 def _float32(values: NDArray[np.float32]) -> Tensor:

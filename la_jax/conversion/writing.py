@@ -21,11 +21,12 @@ from la_jax.runtime.settings import cores
 
 log = logging.getLogger(__name__)
 
-_WRITERS = {
-    "huggingface": huggingface.write,
-    "gguf": locate_cpp.write,
-    "orbax": orbax.write,
-    "peft": peft.write,
+_WRITERS = {"huggingface": huggingface.write, "gguf": locate_cpp.write, "orbax": orbax.write}
+_IN_WORDS = {
+    "huggingface": "a Hugging Face folder",
+    "gguf": "a GGUF file",
+    "orbax": "an Orbax checkpoint",
+    "peft": "a PEFT adapter",
 }
 
 
@@ -63,8 +64,11 @@ def convert(
             )
         clear_leftovers(target.resolve().parent, [target.resolve().name])
         with atomic(target, _move_unless_taken) as draft:
-            _WRITERS[layout](stream, draft)
-    log.info("Wrote %s (%s of weights).", target, in_bytes(size))
+            if layout == "peft":
+                peft.write(stream, draft, target)
+            else:
+                _WRITERS[layout](stream, draft)
+    log.info("Wrote %s, %s with %s of weights.", target, _IN_WORDS[layout], in_bytes(size))
 
 
 def _move_unless_taken(draft: Path, target: Path) -> None:

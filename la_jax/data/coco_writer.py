@@ -75,6 +75,8 @@ def _image(image_id: int, name: str, record: Record) -> Record:
     image |= {key: record[key] for key in ("frame", "time") if key in record}
     if record["stop_reason"] == "length":
         image["cut_short"] = True
+    if "unanswered" in record:
+        image["unanswered"] = record["unanswered"]
     if fields.file_name(name, "") != name:  # our reader would take a backslash for a slash
         image["exact_file_name"] = True
     return image

@@ -6,11 +6,11 @@ Boxes are (x1, y1, x2, y2) in pixels of the annotated frame.
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from la_jax.config import check_count
 from la_jax.data.masks import Mask
@@ -78,7 +78,8 @@ class Sample:
     dataset_name: str = ""
     absent: frozenset[str] = frozenset()  # LVIS: classes checked and not there
     incomplete: frozenset[str] = frozenset()  # LVIS: classes with objects left unannotated
-    doubtful: frozenset[str] = frozenset()  # classes with an annotation that could not be read
+    doubtful: frozenset[str] = frozenset()  # classes with an unreadable annotation, or no answer
+    cut_short: bool = False  # the model that labelled it ran out of tokens
     orientation: Orientation = "auto"
     in_thousandths: bool = False  # of the sides, as a conversation's boxes are, and not in pixels
     as_written: tuple[str, Size | None] | None = None  # the group and size, if either was mended
@@ -107,6 +108,7 @@ class Dataset:
     layout: Layout
     classes: tuple[str, ...] = ()  # all that can be asked for; none if the labels are free text
     categories: Mapping[Id, str] = field(default_factory=dict)  # in the file's order, dummies too
+    unasked: frozenset[str] = frozenset()  # classes that the model which labelled it made up
     path: Path | None = None
     images: Path = Path()
     notes: tuple[str, ...] = ()  # what was assumed while reading
@@ -136,13 +138,16 @@ class Dataset:
         """Each sample's position, by the key of its id."""
         return {id_key(sample.id): position for position, sample in enumerate(self.samples)}
 
+    def where(self, holds: Callable[[Sample], object]) -> Self:
+        return replace(self, samples=tuple(filter(holds, self.samples)))
+
     def first(self, pictures: int | None) -> "Dataset":
         """The samples of the first few images."""
         if pictures is None:
             return self
         check_count("limit", pictures)
         kept = set(list(self.pictures)[:pictures])
-        return replace(self, samples=tuple(s for s in self.samples if s.file_name in kept))
+        return self.where(lambda sample: sample.file_name in kept)
 
     @cached_property
     def digest(self) -> str:

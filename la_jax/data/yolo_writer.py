@@ -28,6 +28,7 @@ class YoloExport:
     def __init__(self, folder: Path, classes: Sequence[str], settings: str) -> None:
         self.folder, self._ledger, self._settings = folder, Ledger(folder), settings
         self._ids = {name: number for number, name in enumerate(classes)}
+        self.left_out: list[str] = []
         self._stems: dict[str, str] = {}  # by the image's name
         self._taken: set[str] = set()
         self._written: set[Path] = set()
@@ -36,15 +37,18 @@ class YoloExport:
             clear_leftovers(folder / part / "train")
         clear_leftovers(folder, ["data.yaml"])
 
-    def lacks_image(self, name: str, note: str) -> bool:
-        return self._exported_image(name, note) is None
+    def lacks_image(self, name: str, record: dict[str, Any], note: str) -> bool:
+        return _is_whole(record) and self._exported_image(name, note) is None
 
     def add(self, name: str, record: dict[str, Any], frame: Frame | None, note: str) -> None:
         """`frame` may be None unless the export `lacks_image`."""
-        image = self._exported_image(name, note) or (
-            frame and self._export_image(name, frame, note)
-        )
         labels = self.folder / "labels" / "train" / f"{self._stem(name)}.txt"
+        image = self._exported_image(name, note)
+        if not (image or _is_whole(record)):
+            self.left_out.append(name)
+            return
+        if frame and not image:
+            image = self._export_image(name, frame, note)
         text = "".join(self._label(box, record["image"]) for box in record["detections"])
         self._write(labels, text, note)
         self._written |= {labels, image or labels}
@@ -113,6 +117,11 @@ class YoloExport:
             self._stems[name] = next(each for each in options if each.casefold() not in self._taken)
             self._taken.add(self._stems[name].casefold())
         return self._stems[name]
+
+
+def _is_whole(record: dict[str, Any]) -> bool:
+    """A label file cannot say that its list is unfinished: what it lacks is taught as absent."""
+    return record["stop_reason"] != "length" and "unanswered" not in record
 
 
 def _is_plain(path: Path, seen: Image.Image) -> bool:

@@ -100,7 +100,7 @@ def begin(
         cached=length - 1,
         drafted=zero,
         in_blocks=jnp.array(mode.blocks),
-        guard=grammar and Guard.of(grammar, len(tokens)),
+        guard=None if grammar is None else Guard.of(grammar, len(tokens)),
         steps=zero,
         stop=zero,
         key=jax.random.key_data(key),

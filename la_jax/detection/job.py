@@ -7,7 +7,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from la_jax.config import Options, precision_of
 from la_jax.detection.outputs import Outputs
 from la_jax.detection.plan import Plan
-from la_jax.detection.questions import Record
-from la_jax.detection.store import Store
+from la_jax.detection.questions import Questions, Record
+from la_jax.detection.store import Store, journal_version
 from la_jax.errors import CheckpointError, ImageError, LaJaxError
 from la_jax.files import Ledger
 from la_jax.files.writing import name_beside
@@ -47,16 +47,24 @@ class Task(NamedTuple):
 class Job:
     def __init__(self, plan: Plan, locator: "Locator", first_image: Frame | None) -> None:
         """`first_image` is that of a job with one image, which was read before the model loaded."""
+        as_typed = plan.questions
+        if not plan.attention:  # which explains a single answer
+            plan = replace(plan, questions=as_typed.in_groups(locator.config.classes_per_query))
         self._plan, self._locator, self._first_image = plan, locator, first_image
         self._stack = ExitStack()
-        settings = self._settings()
-        journals = [name_beside(path.resolve(), f".{settings}.journal") for path in plan.resumable]
-        for journal in journals if plan.restart else ():
+        settings = self._settings(plan.questions)
+        # Journals of version 1 come from a release whose default was a single question.
+        unsplit = settings if as_typed.classes_per_query else self._settings(as_typed)
+        older = [path for path in self._journals(unsplit) if journal_version(path) == 1]
+        for journal in (*older, *self._journals(settings)) if plan.restart else ():
             journal.unlink(missing_ok=True)
-        journals = journals or [
+        settings = unsplit if older and not plan.restart else settings
+        journals = self._journals(settings) or [
             Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "journal")
         ]
-        self.store = self._stack.enter_context(closing(Store(journals, plan.sources)))
+        self.store = self._stack.enter_context(
+            closing(Store(journals, plan.sources, as_typed.classes))
+        )
         self.outputs = self._stack.enter_context(closing(Outputs(plan, self.store, settings)))
         self._has_results = False  # without any, an earlier run's files are left as they are
 
@@ -215,18 +223,28 @@ class Job:
                 return None
         return total
 
-    def _settings(self) -> str:
+    def _journals(self, settings: str) -> list[Path]:
+        return [name_beside(p.resolve(), f".{settings}.journal") for p in self._plan.resumable]
+
+    @cached_property
+    def _model(self) -> str:
+        if not self._plan.resumable:
+            return self._plan.model
+        options = {k: v for k, v in self._plan.options.items() if not k.startswith("tile")}
+        return self._locator._digest(Options(**options))
+
+    def _settings(self, questions: Questions) -> str:
         """A digest of all that decides an image's record. The filters come after the journal."""
         plan, options = self._plan, dict(self._plan.options)
         tiling = Tiling.of(options.pop("tile", None), options.pop("tile_overlap", None))
         vision, language = self._locator.config.vision, self._locator.config.language
         settings = {
-            "model": self._locator._digest(Options(**options)) if plan.resumable else plan.model,
+            "model": self._model,
             "precision": [precision_of(part.backend) for part in (vision, language)],
             "limits": [vision.max_patches, vision.max_side],
-            "prompts": [str(prompt) for prompt in plan.questions.prompts],
-            **plan.questions.visual_identity(),
-            "is_split": bool(plan.questions.split_classes),
+            "prompts": [str(prompt) for prompt in questions.prompts],
+            **questions.visual_identity(),
+            "is_split": bool(questions.split_classes),
             "tiling": tiling and asdict(tiling),
             "frames": [plan.reading.all_frames, plan.reading.every],
             # Only what differs from the defaults, so that a later release may add options.

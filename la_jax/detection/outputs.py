@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from la_jax.data.coco_writer import write_coco
+from la_jax.data.readers.fields import listed
 from la_jax.data.yolo_writer import YoloExport
 from la_jax.detection.drawings import Drawings
 from la_jax.detection.lines import LinesFile, Stream
@@ -57,7 +58,7 @@ class Outputs:
         """Whether an earlier run's record still has to be drawn, or its image exported."""
         drawings, yolo = self._drawings, self._yolo
         if yolo and yolo.lacks_image(
-            self._name(source, record), self._note_of(source, yolo.folder)
+            self._name(source, record), record, self._note_of(source, yolo.folder)
         ):
             return True
         if drawings is None or is_video(self._plan.sources[source].path):
@@ -129,6 +130,14 @@ class Outputs:
         """After every source has had its turn."""
         if self._yolo:
             self._yolo.set_aside_others()
+            if names := self._yolo.left_out:
+                log.warning(
+                    "%s leaves out %s whose answer was cut short or missed a class (%s): raise "
+                    "--max-new-tokens, or lower --classes-per-query.",
+                    self._yolo.folder,
+                    counted(len(names), "image", "images"),
+                    listed(names),
+                )
 
     def records(self) -> Iterator[tuple[int, Record]]:
         for source in range(len(self._plan.sources)):

@@ -20,7 +20,7 @@ class Plan:
     options: dict[str, Any]  # for `Locator.ask_many`
     batch_size: int | None
     filters: Filters
-    model: str  # as the user named it
+    model: str  # its name, for files that may be shared
     restart: bool
 
     output: Path | None

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from la_jax import prompts
@@ -21,12 +21,22 @@ class Questions:
     prompts: tuple[Prompt, ...]
     split_classes: tuple[str, ...] = ()
     visual: VisualPrompt | None = None  # that goes with each prompt; its examples have been read
+    classes_per_query: int | None = None  # None leaves it to the model
+
+    def in_groups(self, usual: int) -> "Questions":
+        """With its class list split, once the model is known."""
+        if not self.split_classes:
+            return self
+        groups = prompts.detect_in_groups(self._named, self.classes_per_query or usual)
+        return replace(self, prompts=groups)
 
     @property
     def classes(self) -> tuple[str, ...]:
         """None with a visual prompt, whose class only the answer names."""
-        if self.visual:
-            return ()
+        return () if self.visual else self._named
+
+    @property
+    def _named(self) -> tuple[str, ...]:
         names = (name for prompt in self.prompts for name in prompts.classes_of(prompt))
         return tuple(dict.fromkeys(names))
 

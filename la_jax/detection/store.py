@@ -9,6 +9,7 @@ the `bases`: the folder that `file` is relative to, as seen from each journal.
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +21,9 @@ from la_jax.detection.sources import Source, relative_to
 from la_jax.errors import OutputError
 from la_jax.files import Journal, atomic, read_journal
 from la_jax.files.digests import file_digest, file_status
+from la_jax.prompts import label_key
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(slots=True)
@@ -35,8 +37,10 @@ class _File:
 class Store:
     """Sources are known by their index. Only what still holds for their present content counts."""
 
-    def __init__(self, journals: Sequence[Path], sources: Sequence[Source]) -> None:
-        self._paths, self._sources = journals, sources
+    def __init__(
+        self, journals: Sequence[Path], sources: Sequence[Source], classes: Sequence[str]
+    ) -> None:
+        self._paths, self._sources, self._classes = journals, sources, classes
         self._files: dict[str, _File] = {}
         self._fullest = max(journals, key=lambda path: path.stat().st_size if path.exists() else 0)
         self._base = self._read()
@@ -74,7 +78,7 @@ class Store:
     def record(self, source: int, frame: int) -> Record:
         self._open()
         self._reader.seek(self._files[self._keys[source]].offsets[frame])
-        record = json.loads(self._reader.readline())["record"]
+        record = _upgraded(json.loads(self._reader.readline()), self._classes)
         record["image"]["path"] = str(self._sources[source].path)  # as it is spelled this time
         return record
 
@@ -153,6 +157,22 @@ class Store:
         file.status = status  # it was only copied or touched
         self._append(key, None, file.ended)
         return True
+
+
+def journal_version(path: Path) -> object:
+    """That of the release which began it. None if there is no such journal."""
+    return next((entry.get("version") for _, entry in read_journal(path) if entry), None)
+
+
+def _upgraded(entry: dict[str, Any], classes: Sequence[str]) -> Record:
+    """A record of version 1 does not name the classes that its answer left out."""
+    record = entry["record"]
+    if entry.get("version") == 1 and len(classes) > 1:
+        answered = set(map(label_key, re.findall("<ref>([^<]*)</ref><box>", record["answer"])))
+        answered |= {label_key(box["label"]) for box in record["detections"]}
+        if unanswered := [name for name in classes if label_key(name) not in answered]:
+            record["unanswered"] = unanswered
+    return record
 
 
 def _take(file: _File, offset: int, record: Any, ends: bool) -> None:

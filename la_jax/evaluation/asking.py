@@ -31,7 +31,7 @@ class _Open:
     """A sample whose questions are on their way through the model."""
 
     position: int
-    unanswered: deque[Question] = field(default_factory=deque)
+    questions: deque[Question] = field(default_factory=deque)
     size: tuple[int, int] = (0, 0)
     notes: tuple[str, ...] = ()
     picture_bytes: int = 0
@@ -39,9 +39,10 @@ class _Open:
     error: str = ""
     predictions: list[Prediction] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
+    unanswered: list[str] = field(default_factory=list)
 
     def take(self, result: Result | LaJaxError, settings: Settings) -> None:
-        question = self.unanswered.popleft()
+        question = self.questions.popleft()
         if isinstance(result, LaJaxError):
             self.error = str(result)
             return
@@ -52,13 +53,19 @@ class _Open:
         if question.names_answer:
             found = [p._replace(label=question.labels[0]) for p in found if not p.is_box]
         self.predictions += found
+        self.unanswered += result.unanswered
 
     def close(self, seconds: float) -> Outcome:
         if self.error:
             return Outcome(seconds=seconds, error=self.error)
-        predictions, answers = tuple(self.predictions), tuple(self.answers)
         return Outcome(
-            predictions, answers, seconds, self.picture_bytes, self.notes, "", self.image_digest
+            tuple(self.predictions),
+            tuple(self.answers),
+            seconds,
+            self.picture_bytes,
+            self.notes,
+            image_digest=self.image_digest,
+            unanswered=tuple(self.unanswered),
         )
 
 
@@ -91,7 +98,7 @@ def ask_samples(
                 except ImageError as error:
                     entry.error = str(error)
                     continue
-                entry.unanswered, entry.size, entry.notes = (
+                entry.questions, entry.size, entry.notes = (
                     deque(asked),
                     image.size,
                     image.notes,
@@ -103,7 +110,7 @@ def ask_samples(
 
     def finished() -> Iterator[tuple[int, Outcome]]:
         nonlocal clock
-        while waiting and not waiting[0].unanswered:
+        while waiting and not waiting[0].questions:
             entry, before, clock = waiting.popleft(), clock, time.perf_counter()
             yield entry.position, entry.close(clock - before)
 

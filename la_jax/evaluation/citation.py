@@ -1,15 +1,18 @@
 """What a reader needs to repeat a run: the software, the machine, the inputs and the command."""
 
 import platform
+import re
 from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from la_jax import __version__
+from la_jax import __version__, demo
 from la_jax.config import precision_of
 from la_jax.data.dataset import Dataset
 from la_jax.evaluation.selection import Selection
+from la_jax.files.paths import public_name, without_folders
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
@@ -24,7 +27,7 @@ def cite(
     command: str | None, dataset: Dataset, selection: Selection, locator: "Locator | None" = None
 ) -> Citation:
     """`command` is None for a call from Python, and `locator` for predictions made elsewhere."""
-    citation: Citation = {"command": command, "images": str(selection)}
+    citation: Citation = {"command": command and without_folders(command), "images": str(selection)}
     citation |= {"mends_digest": digest} if (digest := dataset._mends_digest) else {}
     if locator is not None:
         arithmetic, _, device = locator.backend.partition(" on ")  # such as "float32 on cpu"
@@ -32,6 +35,17 @@ def cite(
         citation |= {"precision": f"{precision}: {arithmetic.rstrip(',')}", "device": device}
         citation |= {"hooks": patterns} if (patterns := locator._hook_patterns()) else {}
     return citation | {"platform": platform.platform(), "versions": dict(_versions())}
+
+
+def model_name(locator: "Locator") -> str:
+    if not locator.files:
+        return "parameters in memory"
+    first = Path(locator.files[0])
+    if first.parent == demo.MODEL:
+        return demo.NAME
+    if hub := re.search(r"/models--([^/]+)--([^/]+)/snapshots/", first.as_posix()):
+        return f"{hub[1]}/{hub[2]}" + (f":{first.name}" if first.suffix == ".gguf" else "")
+    return public_name(first if first.suffix == ".gguf" else first.parent)
 
 
 def earlier_setups(record: Mapping[str, Any], now: Citation) -> list[Citation]:

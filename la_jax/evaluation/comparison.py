@@ -1,7 +1,7 @@
 """Whether two runs differ by more than chance: a paired bootstrap over the images."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -11,7 +11,6 @@ import numpy as np
 
 from la_jax.config import check_count
 from la_jax.data.dataset import Dataset
-from la_jax.data.readers import read_dataset
 from la_jax.data.readers.fields import listed
 from la_jax.errors import DatasetError
 from la_jax.evaluation.changes import RUNS, changed_images, swapped_images
@@ -24,16 +23,20 @@ from la_jax.evaluation.scorers.matching import Weights
 from la_jax.evaluation.scores import Scores
 from la_jax.evaluation.tables import Table, notes_as_text
 from la_jax.files import Ledger
+from la_jax.files.paths import public_name
+from la_jax.filters import Filters
 
 RESAMPLES = 1000
 CHANGES_PRINTED = 10
+FEWEST_IMAGES = 6  # five that all get better do so by chance once in sixteen times
 
 
 @dataclass(frozen=True)
 class Comparison:
     """`figures[section][name]` has `first`, `second`, their `difference`, `low` and `high`.
 
-    `changed` lists the images whose mistakes differ most, with each run's `not_found` and `false`.
+    `changed` lists the images that differ most, with each run's `not_found` and `false`.
+    `settings` has both runs' values of each setting in which they differ.
     """
 
     figures: dict[str, dict[str, dict[str, float]]]
@@ -41,11 +44,23 @@ class Comparison:
     resamples: int
     changed: list[dict[str, Any]] = field(default_factory=list)
     notes: tuple[str, ...] = ()
+    runs: tuple[str, ...] = RUNS  # their names
+    settings: dict[str, list[Any]] = field(default_factory=dict)
+    can_be_clear: bool = True  # if not, a note says why
     _page: str = field(default="", repr=False, compare=False)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write comparison.json, and comparison.html, which draws the images that changed."""
-        names = "figures", "pictures", "resamples", "changed", "notes"
+        names = (
+            "figures",
+            "pictures",
+            "resamples",
+            "changed",
+            "notes",
+            "runs",
+            "settings",
+            "can_be_clear",
+        )
         content = {"version": VERSION} | {name: getattr(self, name) for name in names}
         ledger = Ledger(Path(folder))
         ledger.write_text(ledger.folder / "comparison.json", json.dumps(content, indent=1) + "\n")
@@ -53,10 +68,14 @@ class Comparison:
             ledger.write_text(ledger.folder / "comparison.html", self._page)
 
     def __str__(self) -> str:
-        tables = [self._metrics_table(), *([self._changes_table()] if self.changed else [])]
+        tables = [*self._tables(), *([self._changes_table()] if self.changed else [])]
         return "\n\n".join(
             [*(table.as_text() for table in tables), notes_as_text(self._all_notes())]
         )
+
+    def _tables(self) -> list[Table]:
+        rows = [[name.replace("_", " "), *map(str, both)] for name, both in self.settings.items()]
+        return [Table(["", *RUNS], [["run", *self.runs], *rows]), self._metrics_table()]
 
     def _changes_table(self) -> Table:
         rows = [
@@ -64,10 +83,11 @@ class Comparison:
                 change["image"],
                 *("{not_found} not found, {false} false".format(**change[run]) for run in RUNS),
                 f"{change['difference']:+}",
+                "{:.2f} to {:.2f}".format(*change["iou"]) if change["iou"] else "-",
             ]
             for change in self.changed[:CHANGES_PRINTED]
         ]
-        return Table(["changed most", *RUNS, "mistakes"], rows)
+        return Table(["changed most", *RUNS, "mistakes", "IoU"], rows)
 
     def _metrics_table(self) -> Table:
         rows = [
@@ -76,7 +96,7 @@ class Comparison:
                 *(f"{row[run]:.3f}" for run in RUNS),
                 f"{row['difference']:+.3f}",
                 f"{row['low']:+.3f} to {row['high']:+.3f}",
-                "yes" if row["low"] > 0 or row["high"] < 0 else "no",
+                "yes" if self.can_be_clear and (row["low"] > 0 or row["high"] < 0) else "no",
             ]
             for section, metrics in self.figures.items()
             for name, row in metrics.items()
@@ -85,7 +105,7 @@ class Comparison:
 
     def _all_notes(self) -> list[str]:
         method = (
-            f"Second minus first, on the {self.pictures} images that both runs have, resampled "
+            f"Second minus first, on the {self.pictures} images that both runs answered, resampled "
             f"{self.resamples} times. A difference is clear if its interval leaves out 0."
         )
         return [method, *self.notes]
@@ -102,36 +122,64 @@ def compare(
 ) -> Comparison:
     """Compare two evaluations, or two runs' folders. Give `dataset` if its file has moved."""
     check_count("resamples", resamples)
-    one, other = _paired(_opened(first, dataset), _opened(second, dataset))
-    images = len(one.dataset.pictures)
-    image_of = np.zeros(len(one.dataset), int)
-    for image, positions in enumerate(one.dataset.pictures.values()):
-        image_of[positions] = image
-
-    before, after = (_flat(scores, np.ones(len(image_of))) for scores in (one, other))
+    runs = _opened(first, dataset), _opened(second, dataset)
+    one, other = _paired(*runs)
+    before, after = (_flat(scores, np.ones(len(one.dataset))) for scores in (one, other))
     names = [name for name in before if name in after]
-    random = np.random.default_rng(seed)
-    differences = []
-    rounds: Iterable[int] = range(resamples)
-    for _ in progress(rounds, total=resamples, unit="resample") if progress else rounds:
-        # Images are drawn, not samples: the expressions about one image are not independent.
-        drawn = np.bincount(random.integers(images, size=images), minlength=images)
-        a, b = (_flat(scores, drawn[image_of].astype(float)) for scores in (one, other))
-        differences.append([b[name] - a[name] for name in names])
+
+    def differences(weights: Weights) -> list[float]:
+        a, b = _flat(one, weights), _flat(other, weights)
+        return [b[name] - a[name] for name in names]
 
     metrics: dict[str, dict[str, dict[str, float]]] = {}
-    intervals = np.percentile(differences, [2.5, 97.5], axis=0).T.tolist()
+    intervals = _intervals(differences, one.dataset, resamples, seed, progress)
     for name, (low, high) in zip(names, intervals, strict=True):
         values = {"first": before[name], "second": after[name]}
         values |= {"difference": after[name] - before[name], "low": low, "high": high}
         metrics.setdefault(name[0], {})[name[1]] = values
-    swapped = swapped_images(one, other)
-    notes = (f"The runs saw different files under one name ({listed(swapped)}).",) * bool(swapped)
-    result = Comparison(metrics, images, resamples, changed_images(one, other), notes)
-    page = render_comparison(
-        result._metrics_table(), result._all_notes(), result.changed, one, other
+    images, settings = len(one.dataset.pictures), _differing_settings(*runs)
+    objections = list(_objections(one, other, settings))
+    result = Comparison(
+        metrics,
+        images,
+        resamples,
+        changed_images(one, other),
+        notes=(*objections, *_left_out(*runs)),
+        runs=_names((first, second), runs),
+        settings=settings,
+        can_be_clear=not objections,
     )
+    page = render_comparison(result._tables(), result._all_notes(), result.changed, one, other)
     return replace(result, _page=page)
+
+
+def is_clearly_worse(run: Evaluation, than: Evaluation) -> bool:
+    """In `Evaluation.score`, by the test of `compare`."""
+    one, other = _paired(than, run)
+    if len(one.dataset.pictures) < FEWEST_IMAGES:
+        return False
+    ((_, high),) = _intervals(lambda w: [other.headline(w) - one.headline(w)], one.dataset)
+    return high < 0
+
+
+def _intervals(
+    measure: Callable[[Weights], list[float]],
+    dataset: Dataset,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> list[list[float]]:
+    """Where 95% of each measure's values lie."""
+    images, image_of = len(dataset.pictures), np.zeros(len(dataset), int)
+    for image, positions in enumerate(dataset.pictures.values()):
+        image_of[positions] = image
+    random, values = np.random.default_rng(seed), []
+    rounds: Iterable[int] = range(resamples)
+    for _ in progress(rounds, total=resamples, unit="resample") if progress else rounds:
+        # Images are drawn, not samples: the expressions about one image are not independent.
+        drawn = np.bincount(random.integers(images, size=images), minlength=images)
+        values.append(measure(drawn[image_of].astype(float)))
+    return np.percentile(values, [2.5, 97.5], axis=0).T.tolist()
 
 
 def _opened(run: Evaluation | str | PathLike[str], dataset: Dataset | None) -> Evaluation:
@@ -139,8 +187,7 @@ def _opened(run: Evaluation | str | PathLike[str], dataset: Dataset | None) -> E
         return run
     folder = RunFolder(run)
     record = folder.record()
-    if dataset is None and Path(record["annotations"]).exists():
-        dataset = read_dataset(record["annotations"], **record.get("options", {}))
+    dataset = folder.dataset() if dataset is None else dataset
     if dataset is None or dataset.digest != record["identity"].get("set"):
         raise DatasetError(
             f"{folder.path} is a run on {record['annotations']} as that file was then: "
@@ -148,12 +195,78 @@ def _opened(run: Evaluation | str | PathLike[str], dataset: Dataset | None) -> E
         )
     outcomes = folder.outcomes(dataset, record["identity"])
     part = replace(dataset, samples=tuple(dataset.samples[p] for p in sorted(outcomes)))
-    return Evaluation(part, [outcomes[position] for position in sorted(outcomes)])
+    return Evaluation(
+        part,
+        [outcomes[position] for position in sorted(outcomes)],
+        source=str(record.get("source", "")),
+        citation={"identity": record["identity"]},
+    ).filtered(Filters(**record.get("filters", {})))
+
+
+def _names(given: Sequence[object], runs: Sequence[Evaluation]) -> tuple[str, ...]:
+    """Each run's folder, and what made its predictions."""
+    folders = ["" if isinstance(each, Evaluation) else str(each) for each in given]
+    names = list(map(public_name, folders))
+    if names[0] == names[1] and folders[0] != folders[1]:
+        names = ["/".join(Path(folder).parts[-2:]) for folder in folders]
+    makers = (public_name(run.source.partition("; ")[0]) for run in runs)
+    return tuple(
+        f"{name} ({maker})" if name and maker else name or maker or "unnamed"
+        for name, maker in zip(names, makers, strict=True)
+    )
+
+
+def _differing_settings(*runs: Evaluation) -> dict[str, list[Any]]:
+    first, second = (
+        {**(run.settings.to_dict() if run.settings else {}), **run.citation.get("identity", {})}
+        | vars(run.filters)
+        for run in runs
+    )
+    if ("model" in first) != ("model" in second):  # only a run with a folder takes its digest
+        first, second = ({k: s[k] for k in first if k in second} for s in (first, second))
+    differing = {
+        name: [first.get(name), second.get(name)]
+        for name in first | second
+        if name != "set" and first.get(name) != second.get(name)
+    }
+    if "model" in differing:
+        differing["model"] = [str(digest)[:12] for digest in differing["model"]]
+    return differing
+
+
+def _objections(one: Scores, other: Scores, settings: Mapping[str, Any]) -> Iterator[str]:
+    """Why no interval can show that one run is the better."""
+    if all(asked := settings.get("ask_for", [None])):
+        yield (
+            f"No difference counts as clear: the first run asked for {asked[0]} classes and the "
+            f"second for {asked[1]}, so they had different tasks. Give both the same --ask-for."
+        )
+    if swapped := list(map(public_name, swapped_images(one, other))):
+        yield (
+            "No difference counts as clear: the runs saw different files under one name "
+            f"({listed(swapped)})."
+        )
+    if len(one.dataset.pictures) < FEWEST_IMAGES:
+        yield f"No difference counts as clear on fewer than {FEWEST_IMAGES} images."
+
+
+def _left_out(*runs: Evaluation) -> Iterator[str]:
+    for name, run in zip(RUNS, runs, strict=True):
+        pairs = zip(run.dataset.samples, run.outcomes, strict=True)
+        if failed := [public_name(sample.file_name) for sample, outcome in pairs if outcome.error]:
+            yield (
+                f"{len(failed):,} of the {name} run's {len(run.dataset):,} samples have no answer, "
+                f"and are left out for both ({listed(failed)})."
+            )
 
 
 def _paired(*runs: Evaluation) -> list[Scores]:
-    """Each run's scores on the samples that all have."""
-    shared = [key for key in runs[0].dataset.positions if key in runs[1].dataset.positions]
+    """Each run's scores on the samples that both answered."""
+    first, second = (
+        {key: at for key, at in run.dataset.positions.items() if not run.outcomes[at].error}
+        for run in runs
+    )
+    shared = [key for key in first if key in second]
     parts = []
     for run in runs:
         positions = [run.dataset.positions[key] for key in shared]

@@ -3,23 +3,25 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from la_jax.data.dataset import BOX_TASKS, CLASS_TASKS, Dataset
-from la_jax.data.readers.fields import Findings
+from la_jax.data.readers.fields import Findings, listed
 from la_jax.evaluation import tables
 from la_jax.evaluation.diagnosis.summary import Diagnosis
 from la_jax.evaluation.doubts import doubts
 from la_jax.evaluation.outcomes import VERSION, Outcome
-from la_jax.evaluation.questions import Settings
+from la_jax.evaluation.questions import Settings, labels_asked
 from la_jax.evaluation.report.pages import render_report
 from la_jax.evaluation.scorers.matching import xywh
 from la_jax.evaluation.scores import Scores, Sections
 from la_jax.files import Ledger, clear_leftovers
+from la_jax.files.paths import public_name, without_folders
+from la_jax.filters import Filters
 from la_jax.prompts import label_key
 
 SAVED_FILES = ("metrics.json", "results.json", "report.html")
@@ -35,6 +37,24 @@ class Evaluation:
     settings: Settings | None = None  # None if the predictions were made elsewhere
     limited: bool = False  # only a part of the dataset was taken
     citation: Mapping[str, Any] = field(default_factory=dict)  # how the outcomes were made
+    trained_on: frozenset[str] = frozenset()  # the digests of the images that tuned the model
+    filters: Filters = field(default_factory=Filters)  # that the outcomes have been through
+
+    def filtered(self, filters: Filters) -> "Evaluation":
+        """With only the predictions that `detect` would keep."""
+        if not filters.given():
+            return self
+        ask_for = self.settings.ask_for if self.settings else "all"
+        outcomes = [
+            outcome.filtered(
+                filters,
+                labels_asked(self.dataset, sample, ask_for)
+                if sample.task in ("detect", "phrases")
+                else (),
+            )
+            for sample, outcome in zip(self.dataset.samples, self.outcomes, strict=True)
+        ]
+        return replace(self, outcomes=outcomes, filters=filters)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -49,19 +69,26 @@ class Evaluation:
             "counts": self._counts(),
             "speed": self._speed(),
             "settings": self.settings and self.settings.to_dict(),
+            "filters": self.filters.given(),
             "failed": [
-                {"id": sample.id, "image": sample.file_name, "error": outcome.error}
+                {
+                    "id": sample.id,
+                    "image": public_name(sample.file_name),
+                    "error": without_folders(outcome.error),
+                }
                 for sample, outcome in zip(self.dataset.samples, self.outcomes, strict=True)
                 if outcome.error
             ],
-            "notes": [*self._doubts, *self._caveats(), *self._assumptions()],
+            "notes": [
+                without_folders(note)
+                for note in (*self._doubts, *self._caveats(), *self._assumptions())
+            ],
         }
 
     @property
     def score(self) -> float:
         """One metric to choose a model by: strict `f1@mean`, point `f1` or GUI `accuracy`."""
-        strict = self._scores.own_metrics().get("strict", {})
-        return next((strict[name] for name in ("f1@mean", "f1", "accuracy") if name in strict), 0.0)
+        return self._scores.headline()
 
     def coco_results(self) -> list[dict[str, Any]]:
         """The boxes in COCO's results format. A label that is no category has no place in it."""
@@ -136,6 +163,7 @@ class Evaluation:
             "answers": answers.total(),
             "truncated_answers": answers["length"],
             "repeating_answers": sum(a.repeats for o in self.outcomes for a in o.answers),
+            "unanswered_classes": sum(len(outcome.unanswered) for outcome in self.outcomes),
             "unknown_labels": self._scores.unknown_labels,
             "failed_samples": sum(bool(outcome.error) for outcome in self.outcomes),
             "repaired_annotations": self.dataset.repaired,
@@ -160,13 +188,21 @@ class Evaluation:
         settings, has_classes = self.settings, any(s.task == "detect" for s in self.dataset.samples)
         if hooks := self.citation.get("hooks"):
             yield f"These are the metrics of a model with hooks, on {', '.join(hooks)}."
+        if seen := self.trained_on & {outcome.image_digest for outcome in self.outcomes}:
+            yield (
+                f"The model was trained on {len(seen):,} of these images, so it will score lower "
+                "on new ones: give --held-out to take only those that it was validated on."
+            )
+        if given := self.filters.given():
+            filters = ", ".join(f"{name} {value}" for name, value in given.items())
+            yield f"The predictions were filtered: {filters}."
         if settings is None:
             yield (
                 "These predictions were made elsewhere. Their metrics compare with the published "
                 "table only if they followed the paper's protocol, and their AP with detectors' "
                 "only if every class was asked for."
             )
-        elif departures := settings.departures(self.dataset) + ["limit"] * self.limited:
+        elif departures := [*settings.departures(self.dataset), *["limit"] * self.limited, *given]:
             cause = f"these are not the paper's: {', '.join(departures)}"
             cause = cause if settings.protocol == "paper" else "--protocol paper was not used"
             yield f"These metrics are not comparable with the published table: {cause}."
@@ -182,10 +218,18 @@ class Evaluation:
                 "Each image was asked only for the classes present in it, as in the paper. "
                 "AP from present classes only is not comparable with detectors': use --ask-for all."
             )
+        elif settings and has_classes and settings.ask_for == "checked":
+            yield "Each image was asked for the classes that its annotators checked it for."
         elif settings and settings.ask_for == "all":
             yield f"Each image was asked for all {len(self.dataset.classes)} classes."
         if self.dataset.layout == "lvis":
             yield 'The federated AP is under "lvis". "coco" ignores which classes were checked.'
+        for scorer, positions in self._scores.capped().items():
+            names = listed([public_name(self.dataset.samples[at].file_name) for at in positions])
+            yield (
+                f"{scorer}, which dropped right boxes and so lowered its scores ({names}). "
+                'The "strict" metrics count every box.'
+            )
         confidences = {p.confidence for outcome in self.outcomes for p in outcome.predictions}
         if len(confidences) == 1 and self._scores.box_cells:
             yield "All predictions have the same score, so AP depends on the order of the images."
@@ -198,4 +242,6 @@ class Evaluation:
                 found.add(note, name)
             if any(outcome.error for outcome in outcomes):
                 found.add("Samples that could not be answered count as misses", name)
+            if any(outcome.unanswered for outcome in outcomes):
+                found.add("The model left out some classes, whose objects count as missed", name)
         return [f"{note}." for note in (*self.dataset.notes, *found.lines())]

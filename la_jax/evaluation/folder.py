@@ -9,13 +9,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from la_jax import demo
 from la_jax.data.dataset import Dataset, Id
-from la_jax.data.readers import fields
+from la_jax.data.readers import fields, read_dataset
 from la_jax.errors import DatasetError, OutputError
 from la_jax.evaluation.citation import Citation
 from la_jax.evaluation.outcomes import VERSION, Outcome, check_version
 from la_jax.files import Journal, check_writable, clear_leftovers, locked, read_journal, write_text
 from la_jax.files.ledger import set_aside
+from la_jax.files.paths import found_from, seen_from
+from la_jax.filters import Filters
 
 log = logging.getLogger("la_jax.evaluation")
 
@@ -29,6 +32,7 @@ _DIGESTS = {
     "mends_digest": "other rotations of boxes or images",
     "images_digest": "other images",
 }
+_PLACES = {"images", "class_names"}  # among a dataset's options
 _OPTIONAL = {
     "max_side": "max_patches",
     "hooks": "model",
@@ -73,16 +77,31 @@ class RunFolder:
             fields.mapping(record.get("identity"), "identity")
             fields.text(record.get("annotations"), "annotations")
             fields.mapping(record.get("options", {}), "options")
-        except (OSError, ValueError, RecursionError, fields.Invalid) as error:
+            Filters(**record.get("filters", {}))
+        except (OSError, TypeError, ValueError, RecursionError, fields.Invalid) as error:
             raise DatasetError(
                 f"{self.path} has no readable run.json, so it is not a run's folder: name another."
             ) from error
         return record
 
+    def questions(self) -> dict[str, Any]:
+        """Which classes the stored answers were asked for, and in what groups, if any."""
+        identity = self.record()["identity"] if self._has_answers() else {}
+        return {k: v for k, v in identity.items() if k in ("ask_for", "classes_per_query")}
+
+    def dataset(self) -> Dataset | None:
+        """Read as the run read it. None if its file is not where it was."""
+        record = self.record()
+        options, annotations = dict(record.get("options", {})), record["annotations"]
+        for name in _PLACES & options.keys():
+            options[name] = found_from(self.path, str(options[name]))
+        path = demo.ANNOTATIONS if annotations == demo.NAME else found_from(self.path, annotations)
+        return read_dataset(path, **options) if path.exists() else None
+
     def check(self, identity: Identity) -> None:
         """Refuse to add to the answers of a run with another identity."""
         check_writable(self.record_file)
-        if not any(file.stat().st_size for file in self._journals()):
+        if not self._has_answers():
             return
         before = self.record()["identity"]
         if ("protocol" in before) != ("protocol" in identity):
@@ -90,12 +109,24 @@ class RunFolder:
             raise OutputError(f"{self.path} holds {kind}: choose another --output.")
         check_same_run(self.path, before, identity)
 
-    def begin(self, identity: Identity, dataset: Dataset, source: str, citation: Citation) -> None:
+    def begin(
+        self,
+        identity: Identity,
+        dataset: Dataset,
+        source: str,
+        citation: Citation,
+        filters: Filters,
+    ) -> None:
+        annotations = seen_from(self.path, dataset.path) if dataset.path else "None"
         record = {
             "version": VERSION,
             "source": source,
-            "annotations": str(dataset.path and dataset.path.resolve()),
-            "options": dict(dataset.options),
+            "annotations": demo.NAME if dataset.path == demo.ANNOTATIONS else annotations,
+            "options": {
+                name: seen_from(self.path, value) if name in _PLACES else value
+                for name, value in dataset.options.items()
+            },
+            "filters": filters.given(),
             "identity": identity,
             "citation": citation,
         }
@@ -135,6 +166,9 @@ class RunFolder:
         for file in self._journals():
             if file != self.predictions_file:
                 file.unlink(missing_ok=True)
+
+    def _has_answers(self) -> bool:
+        return any(file.stat().st_size for file in self._journals())
 
     def _journals(self) -> list[Path]:
         return sorted(

@@ -2,12 +2,17 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 from la_jax.data.dataset import Sample
 from la_jax.data.readers import fields
 from la_jax.errors import DatasetError
+from la_jax.files.paths import without_folders
+from la_jax.filters import Filters
+from la_jax.prompts import label_key
 
 VERSION = 1  # of every file in a run's folder
 
@@ -31,7 +36,7 @@ class Answer(NamedTuple):
 
     @property
     def repeats(self) -> bool:
-        """Whether it gave one place twice in a row. The guard ends an answer there."""
+        """Whether it gave one place twice in a row, or the guard took back a repeat."""
         return self.stop_reason == "repetition" or bool(_SAME_PLACE_TWICE.search(self.answer))
 
 
@@ -44,6 +49,17 @@ class Outcome:
     notes: tuple[str, ...] = ()
     error: str = ""  # why the sample could not be answered
     image_digest: str = ""  # the SHA-256 of the image's file
+    unanswered: tuple[str, ...] = ()  # classes that the model left out
+
+    def filtered(self, filters: Filters, classes: Collection[str]) -> "Outcome":
+        """`classes` are those that were asked for, if any were."""
+        if not self.predictions:
+            return self
+        labels, places, scores = zip(*self.predictions, strict=True)
+        asked = set(map(label_key, classes))
+        unasked = [bool(asked) and label_key(label) not in asked for label in labels]
+        kept = compress(self.predictions, filters.keep(places, labels, scores, unasked))
+        return replace(self, predictions=tuple(kept))
 
     def to_line(self, sample: Sample, run: str) -> str:
         predictions = [
@@ -61,7 +77,8 @@ class Outcome:
             "picture_bytes": self.picture_bytes,
             "image_digest": self.image_digest,
             "notes": self.notes,
-            "error": self.error,
+            "error": without_folders(self.error),
+            **({"unanswered": self.unanswered} if self.unanswered else {}),
         }
         return json.dumps(record) + "\n"
 
@@ -77,7 +94,13 @@ class Outcome:
             tuple(fields.text(note, "a note") for note in notes),
             fields.verbatim(record.get("error", ""), "error"),
             fields.verbatim(record.get("image_digest", ""), "image_digest"),
+            unanswered_in(record),
         )
+
+
+def unanswered_in(record: dict[str, Any]) -> tuple[str, ...]:
+    names = fields.optional_sequence(record, "unanswered")
+    return tuple(fields.verbatim(name, "an unanswered class") for name in names)
 
 
 def check_version(record: dict[str, Any], subject: object) -> None:

@@ -11,24 +11,25 @@ from la_jax.data.readers.fields import Findings, Invalid
 from la_jax.data.readers.json_file import Records, read_records
 from la_jax.data.readers.lines import paper_file_name, paper_sample
 from la_jax.errors import DatasetError
-from la_jax.evaluation.outcomes import Answer, Outcome, Prediction, prediction_of
+from la_jax.evaluation.outcomes import Answer, Outcome, Prediction, prediction_of, unanswered_in
 from la_jax.evaluation.results_file import read_results
 from la_jax.processing.frames import frame_name
 
 _REMEDY = "Mend those, or give the annotations that the predictions were made for."
+_NO_LINE = Outcome(error="The predictions have no line for it.")
 
 
 def read_predictions(path: Path, dataset: Dataset) -> list[Outcome]:
-    """One outcome for each of the dataset's samples; an empty one where the file says nothing."""
-    records = read_records(path)
+    """One outcome for each of the dataset's samples."""
+    records, unmentioned = read_records(path), Outcome()  # a list of results omits empty answers
     keys = {key for _, record in records if isinstance(record, dict) for key in record}
     problems = Findings()
     if "extracted_predictions" in keys:
         found = _read_paper(records, dataset, problems)
     elif {"version", "predictions"} <= keys:
-        found = _read_run(records, dataset, problems)
+        found, unmentioned = _read_run(records, dataset, problems), _NO_LINE
     elif "image" in keys and keys & {"detections", "error"}:
-        found = _read_detections(records, dataset, problems)
+        found, unmentioned = _read_detections(records, dataset, problems), _NO_LINE
     elif "image_id" in keys or not records:
         found = read_results(records, dataset, problems)
     else:
@@ -38,7 +39,7 @@ def read_predictions(path: Path, dataset: Dataset) -> list[Outcome]:
             "predictions.jsonl."
         )
     problems.refuse_any(path, _REMEDY)
-    return [found.get(position, Outcome()) for position in range(len(dataset))]
+    return [found.get(position, unmentioned) for position in range(len(dataset))]
 
 
 def _read_run(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:
@@ -121,6 +122,7 @@ def _detected(record: dict[str, Any], sample: Sample) -> Outcome:
             for p in found
         ),
         _answers(record, "answer"),
+        unanswered=unanswered_in(record),
     )
 
 

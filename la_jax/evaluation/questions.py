@@ -1,6 +1,6 @@
 """What the model is asked about each sample, in our way or in the paper's."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple, get_args
 
 from la_jax import prompts
@@ -9,7 +9,7 @@ from la_jax.data.dataset import CLASS_TASKS, Dataset, Sample
 from la_jax.errors import OptionError
 from la_jax.processing.tiles import Tiling
 
-AskFor = Literal["present", "all"]
+AskFor = Literal["all", "checked", "present"]
 Protocol = Literal["default", "paper"]
 
 _PAPER_SAMPLING: dict[str, Any] = {
@@ -33,7 +33,7 @@ class Settings:
 
     protocol: Protocol = "default"
     ask_for: AskFor = "present"
-    classes_per_query: int | None = None
+    classes_per_query: int | None = None  # None asks for all at once
     options: Options = field(default_factory=Options)
     tiling: Tiling | None = None
 
@@ -48,13 +48,14 @@ class Settings:
         cls,
         dataset: Dataset,
         protocol: Protocol = "default",
-        ask_for: AskFor = "present",
+        ask_for: AskFor | None = None,
         classes_per_query: int | None = None,
         tile: int | tuple[int, int] | None = None,
         tile_overlap: float | None = None,
         **options: Any,
     ) -> "Settings":
-        """The protocol's decoding options for this dataset, overridden by those given."""
+        """The protocol's settings for this dataset, overridden by those given."""
+        ask_for = ask_for or ("present" if protocol == "paper" else _as_a_detector(dataset))
         if ask_for == "all" and not dataset.classes:
             raise OptionError(
                 "This dataset has phrases, and no list of classes: leave out --ask-for."
@@ -65,7 +66,7 @@ class Settings:
             )
             options = _PAPER_SAMPLING | {"max_new_tokens": 4096 if short else 8192} | options
         return cls(
-            protocol, ask_for, classes_per_query, Options(**options), Tiling.of(tile, tile_overlap)
+            protocol, ask_for, classes_per_query, Options.of(options), Tiling.of(tile, tile_overlap)
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,12 +87,27 @@ class Settings:
         return [name for name, value in self.to_dict().items() if value != paper.get(name)]
 
 
+def _as_a_detector(dataset: Dataset) -> AskFor:
+    """Every class on which the annotations can judge the model. LVIS checks a few per image."""
+    if dataset.layout == "lvis" or any(s.dataset_name.lower() == "lvis" for s in dataset.samples):
+        return "checked"
+    return "all" if dataset.classes else "present"
+
+
+def labels_asked(dataset: Dataset, sample: Sample, ask_for: AskFor) -> tuple[str, ...]:
+    if sample.task not in CLASS_TASKS or ask_for == "present":
+        return sample.labels
+    if ask_for == "all":
+        return dataset.classes
+    # In an order that does not tell which are there.
+    return tuple(sorted({*sample.labels, *sample.absent}))
+
+
 def questions(dataset: Dataset, sample: Sample, settings: Settings | None = None) -> list[Question]:
     """Empty if there is nothing to ask for."""
     settings = settings or Settings()
     paper = settings.protocol == "paper"
-    ask_all = settings.ask_for == "all" and sample.task in CLASS_TASKS
-    labels = dataset.classes if ask_all else sample.labels
+    labels = labels_asked(dataset, sample, settings.ask_for)
     whole = dataset.layout in ("coco", "lvis") or sample.task == "gui" or sample.from_coco
     if paper and not whole:
         pieces = (piece.strip() for label in labels for piece in label.split(","))
@@ -103,9 +119,12 @@ def questions(dataset: Dataset, sample: Sample, settings: Settings | None = None
     if sample.task in ("detect", "phrases"):
         step = settings.classes_per_query or len(labels)
         groups = [labels[start : start + step] for start in range(0, len(labels), step)]
-        if dataset.layout == "lvis":  # its names are identifiers, such as alarm_clock
-            return [Question(prompts.detect(n.replace("_", " ") for n in g), g) for g in groups]
-        return [Question(prompts.detect(group), group) for group in groups]
+        is_lvis = dataset.layout == "lvis"  # its names are identifiers, such as alarm_clock
+        queries = (prompts.detect(n.replace("_", " ") if is_lvis else n for n in g) for g in groups)
+        return [
+            Question(replace(query, asks_again=not paper), group)
+            for query, group in zip(queries, groups, strict=True)
+        ]
     return [Question(_prompt(dataset, sample, labels, paper), labels)]
 
 

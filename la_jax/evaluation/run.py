@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from la_jax import demo
+from la_jax.checkpoints import finetuned
 from la_jax.config import check_count
 from la_jax.data.dataset import Dataset
 from la_jax.data.images import check_images
@@ -15,7 +16,7 @@ from la_jax.data.readers import read_dataset
 from la_jax.data.readers.fields import listed
 from la_jax.errors import DatasetError, OptionError, OutputError
 from la_jax.evaluation.asking import ask_samples
-from la_jax.evaluation.citation import Citation, cite, earlier_setups
+from la_jax.evaluation.citation import Citation, cite, earlier_setups, model_name
 from la_jax.evaluation.evaluation import SAVED_FILES, Evaluation
 from la_jax.evaluation.folder import Identity, RunFolder, stamp
 from la_jax.evaluation.outcomes import Outcome
@@ -25,6 +26,7 @@ from la_jax.evaluation.questions import Settings
 from la_jax.evaluation.selection import Selection
 from la_jax.evaluation.stored_answers import ImageCheck
 from la_jax.files.digests import file_digest
+from la_jax.filters import Filters
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
@@ -45,8 +47,9 @@ def evaluate(
 ) -> Evaluation:
     """Run a model on a dataset and score it. With `output`, keep the run there and resume it.
 
-    `settings` are `limit`, `subset`, `subset_seed`, `protocol`, `ask_for`, `classes_per_query`,
-    `tile`, `tile_overlap`, the fields of `Options`, and a `command` to cite.
+    `settings` are `limit`, `subset`, `subset_seed`, `held_out`, `protocol`, `ask_for`,
+    `classes_per_query`, `tile`, `tile_overlap`, the keywords of `Result.filter`, the fields of
+    `Options`, and a `command` to cite.
     """
     run = Run(dataset, output, **settings)
     run.answer(locator, batch_size=batch_size, progress=progress)
@@ -61,10 +64,16 @@ def score(
     limit: int | None = None,
     subset: int | None = None,
     subset_seed: int = 0,
+    held_out: str | PathLike[str] | None = None,
     command: str | None = None,
+    min_score: float = 0,
+    nms: float | None = None,
+    class_agnostic: bool = False,
+    drop_unasked: bool = False,
 ) -> Evaluation:
     """Score a file of predictions. The paper's JSONL includes the truth, so needs no dataset."""
-    path, selection = Path(predictions), Selection(limit, subset, subset_seed)
+    path, selection = Path(predictions), Selection(limit, subset, subset_seed, held_out)
+    filters = Filters(min_score, nms, class_agnostic, drop_unasked)
     whole = read_dataset(path) if dataset is None else dataset
     outcomes = read_predictions(path, whole)
     part = selection.of(whole)
@@ -77,14 +86,14 @@ def score(
         [kept[position] for position in sorted(kept)],
         path.name,
         citation=_with_identity(citation, identity),
-    )
+    ).filtered(filters)
     for doubt in evaluation._doubts:
         log.warning("%s", doubt)
     if output is not None:
         folder = RunFolder(output)
         _protect(folder, path, whole.path)
         folder.check({})
-        folder.begin(identity, whole, path.name, citation)
+        folder.begin(identity, whole, path.name, citation, filters)
         folder.merge(whole, kept, identity)
         evaluation.save(output)
     return evaluation
@@ -101,14 +110,23 @@ class Run:
         limit: int | None = None,
         subset: int | None = None,
         subset_seed: int = 0,
+        held_out: str | PathLike[str] | None = None,
         command: str | None = None,
         **settings: Any,
     ) -> None:
-        self._selection, self._command = Selection(limit, subset, subset_seed), command
+        self._selection, self._command = Selection(limit, subset, subset_seed, held_out), command
         self._whole, self._part = dataset, self._selection.of(dataset)
-        self._settings = Settings.choose(dataset, **settings)
-        self._files = check_images(self._part)
         self._folder = None if output is None else RunFolder(output)
+        self._filters = Filters(**{k: settings.pop(k) for k in vars(Filters()) if k in settings})
+        # What is left open is taken from a stored run, whose defaults may have been others.
+        stored = self._folder.questions() if self._folder else {}
+        settings = stored | {k: v for k, v in settings.items() if v is not None or k not in stored}
+        self._settings = Settings.choose(dataset, **settings)
+        self._takes_models_groups = not (
+            stored or self._settings.classes_per_query or self._settings.protocol == "paper"
+        )
+        self._files = check_images(self._part)
+        self._trained_on: frozenset[str] = frozenset()
         self._outcomes: dict[int, Outcome] = {}  # by position in the whole dataset
         self._identity: dict[str, Any] = {}
         self._source = ""
@@ -132,7 +150,11 @@ class Run:
             check_count("batch_size", batch_size)
         if processes.count > 1 and not self._folder:
             raise OptionError("Several processes need a folder to share: give an output.")
-        self._source = f"{_name(locator)}; {locator.backend}"
+        if self._takes_models_groups:
+            size = locator.config.classes_per_query
+            self._settings = replace(self._settings, classes_per_query=size)
+        self._trained_on = finetuned.trained_on(locator.files)
+        self._source = f"{model_name(locator)}; {locator.backend}"
         self._citation = cite(self._command, self._whole, self._selection, locator)
         if self._folder:
             self._resume(self._folder, locator)
@@ -176,8 +198,8 @@ class Run:
         limited = len(self._part) < len(self._whole)
         citation = _with_identity(self._citation, self._identity)
         evaluation = Evaluation(
-            self._part, outcomes, self._source, self._settings, limited, citation
-        )
+            self._part, outcomes, self._source, self._settings, limited, citation, self._trained_on
+        ).filtered(self._filters)
         if self._folder:
             self._folder.merge(self._whole, self._outcomes, self._identity)
             evaluation.save(self._folder.path)
@@ -189,6 +211,7 @@ class Run:
     def _resume(self, folder: RunFolder, locator: "Locator") -> None:
         vision, language = locator.config.vision, locator.config.language
         self._identity |= {
+            **self._settings.to_dict(),
             "model": locator._digest(self._settings.options),
             "arithmetic": f"{language.backend} with {vision.backend} vision",
             "max_patches": vision.max_patches,
@@ -199,7 +222,7 @@ class Run:
         self._outcomes = folder.outcomes(self._whole, self._identity, self._check_images)
         if self._outcomes and (earlier := earlier_setups(folder.record(), self._citation)):
             self._citation["earlier"] = earlier
-        folder.begin(self._identity, self._whole, self._source, self._citation)
+        folder.begin(self._identity, self._whole, self._source, self._citation, self._filters)
 
 
 def _with_identity(citation: Citation, identity: Identity) -> Citation:
@@ -211,12 +234,3 @@ def _protect(folder: RunFolder, *inputs: Path | None) -> None:
     for path in filter(None, inputs):
         if path.resolve() in [file.resolve() for file in written]:
             raise OutputError(f"The run would write over {path}: choose another --output.")
-
-
-def _name(locator: "Locator") -> str:
-    if not locator.files:
-        return "parameters in memory"
-    first = Path(locator.files[0])
-    if first.parent == demo.MODEL:
-        return demo.NAME
-    return str(first if first.suffix == ".gguf" else first.parent)

@@ -79,6 +79,10 @@ class Scores:
         weights = self._ones if weights is None else weights
         return {section: self.section(section, weights) for section in self._scorers}
 
+    def headline(self, weights: Weights | None = None) -> float:
+        found = self.section("strict", self._ones if weights is None else weights)
+        return next((found[name] for name in ("f1@mean", "f1", "accuracy") if name in found), 0.0)
+
     def weighted_ap(self, weights: Weights) -> Sections:
         return {name: coco.weighted_ap(each, weights) for name, each in self._ranked.items()}
 
@@ -119,6 +123,21 @@ class Scores:
             if sample.task == "gui" and not _first_on_target(sample, outcome):
                 missed[position], false[position] = 1, bool(outcome.predictions)
         return missed, false
+
+    def capped(self) -> dict[str, list[int]]:
+        """Each limit on predictions that cost a scorer a right box, with the samples where."""
+        cells = [cell for n, each in self.box_cells.items() if n is not None for cell in each]
+        most = paper_classes.COCO_LIMIT
+        dense = (cell for cell in cells if len(cell.predictions) > most)
+        found = {
+            f"COCO's rules take only {most} predictions of a class in an image": sorted(
+                {cell.sample for cell in dense if _loses_a_hit(cell, most)}
+            )
+        }
+        if self.dataset.layout == "lvis":
+            words = f"LVIS's rules take only {lvis.LIMIT} predictions in an image"
+            found[words] = lvis.capped(self.dataset, self.box_cells)
+        return {words: samples for words, samples in found.items() if samples}
 
     def _add_scorers(self) -> None:
         if self.dataset.layout in ("coco", "lvis"):
@@ -164,6 +183,10 @@ class Scores:
             return name(ratio(np.tensordot(own, values, axes=1), own.sum()))
 
         self._scorers[section].append(scorer)
+
+
+def _loses_a_hit(cell: Cell, most: int) -> bool:
+    return bool(judge_boxes(cell)[0][most:].any())
 
 
 def _mean_box_metrics(mean: np.ndarray) -> Metrics:

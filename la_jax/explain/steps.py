@@ -22,7 +22,7 @@ Kind = Literal["block", "token", "verified", "dropped"]
 
 @dataclass(frozen=True)
 class Step:
-    """One forward pass. A `dropped` one made a repeated box, which the guard cut."""
+    """One forward pass. A `dropped` one made only what the guard took back as a repeat."""
 
     kind: Kind
     tokens: range  # indices into `result.token_ids`
@@ -65,7 +65,9 @@ def _why(replay: Replay, tokens: range) -> str:
     )
     if doubtful:
         return f"{BOX_NAMES[stop]} is in doubt between {listed}"
-    return f"the pick for {BOX_NAMES[stop]} does not fit a box; the likeliest were {listed}"
+    return (
+        f"the pick for {BOX_NAMES[stop]} does not fit what was asked; the likeliest were {listed}"
+    )
 
 
 @program(static=["method", "is_forced"])

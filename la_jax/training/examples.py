@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from la_jax.config import CLASSES_PER_QUERY
 from la_jax.data.dataset import CLASS_TASKS, EXPRESSION_TASKS, Dataset, Sample, Target
 from la_jax.data.readers.conversations import Conversations, each_image, showing_of
 from la_jax.evaluation.questions import questions
@@ -144,7 +145,7 @@ def _mix(
     """Half the queries take as many classes as allowed. The rest teach omitting unasked ones."""
     count = random.poisson(recipe.absent_classes * len(labels)) if labels else 1
     pool = labels + [absent[index] for index in random.permutation(len(absent))[:count]]
-    longest = min(len(pool), recipe.classes_per_query)
+    longest = min(len(pool), recipe.classes_per_query or CLASSES_PER_QUERY)
     length = longest if random.random() < 0.5 else random.integers(longest) + 1
     return [pool[index] for index in random.permutation(len(pool))[:length]]
 

@@ -7,7 +7,7 @@ import contextlib
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,9 +17,11 @@ import numpy as np
 from la_jax.checkpoints import finetuned
 from la_jax.checkpoints.orbax import quiet_orbax, restore, writer
 from la_jax.checkpoints.settings import Fields
+from la_jax.data.dataset import Dataset
 from la_jax.errors import CheckpointError, OutputError
 from la_jax.evaluation.folder import Identity, check_same_run
-from la_jax.files import atomic, cannot_write, check_writable, locked, write_text
+from la_jax.evaluation.outcomes import Outcome
+from la_jax.files import atomic, cannot_write, check_writable, locked, read_journal, write_text
 from la_jax.training import curves
 from la_jax.training.recipe import LORA_SCALE
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 Arrays = dict[str, Any]  # by path
 
 _LOG, _STATE, _SCORE, _CURVES, _EVENTS = "log.jsonl", "state", "score.json", "curves.png", "events"
+_OUTCOMES = "predictions.jsonl"
 _SAVING_GB = 4  # of a sharded state that a host holds at a time
 _NEWER = "mends_digest", "images_digest"  # the first release's identities lack these
 _KEPT = 2  # so that the next save does not delete a checkpoint that another command is reading
@@ -48,6 +51,13 @@ def read_log(run: str | PathLike[str]) -> list[dict[str, Any]]:
             if isinstance(entry := json.loads(line), dict) and isinstance(entry.get("step"), int):
                 entries.append(entry)
     return entries
+
+
+def stored_identity(run: Path) -> Identity:
+    """Empty unless there is a checkpoint to resume from."""
+    if not (finetuned.saved_steps(run) and (run / finetuned.MARKER).exists()):
+        return {}
+    return finetuned.read_record(run).section("identity").values
 
 
 class RunFolder:
@@ -83,14 +93,11 @@ class RunFolder:
             return
         unrecorded = {name: identity[name] for name in _NEWER if name in identity}
         hint = f" (with --model {self.path} to train it further)"
-        check_same_run(self.path, {**unrecorded, **self._identity()}, identity, hint)
+        check_same_run(self.path, {**unrecorded, **stored_identity(self.path)}, identity, hint)
 
     def predates(self, identity: Identity, name: str) -> bool:
         """Whether the checkpoints come from a release that knew nothing of this field."""
-        return bool(self.last_step and identity[name]) and name not in self._identity()
-
-    def _identity(self) -> Identity:
-        return finetuned.read_record(self.path).section("identity").values
+        return bool(self.last_step and identity[name]) and name not in stored_identity(self.path)
 
     def begin(self, identity: Identity, base: Mapping[str, Any], tensorboard: bool) -> None:
         """Write the marker, and forget whatever came after the latest checkpoint."""
@@ -102,11 +109,24 @@ class RunFolder:
         write_text(self.path / _LOG, "".join(json.dumps(entry) + "\n" for entry in kept))
         if not last:  # it may be from other settings
             _remove_all_but(0, self.path, finetuned.BEST)
+            self.record_setback(0, None)
         if tensorboard:
             self._events = curves.Events(kept, self.path / _EVENTS)
         for parent in self.path, self.path / finetuned.CHECKPOINTS, self.path / finetuned.BEST:
             for unfinished in parent.glob(".partial-*"):
                 shutil.rmtree(unfinished, ignore_errors=True)
+
+    def record_split(self, held_out: list[str], trained_on: list[str]) -> None:
+        record = {"version": finetuned.VERSION, **finetuned.Split(held_out, trained_on)._asdict()}
+        write_text(self.path / finetuned.SPLIT, json.dumps(record, indent=1) + "\n")
+
+    def record_setback(self, step: int, best: Best | None) -> None:
+        """That this step is clearly worse than `best`, or with None that it is not."""
+        if best is None:
+            (self.path / finetuned.SETBACK).unlink(missing_ok=True)
+        else:
+            record = {"version": finetuned.VERSION, "step": step, "best": best.step}
+            write_text(self.path / finetuned.SETBACK, json.dumps(record) + "\n")
 
     def log(self, step: int, **metrics: float) -> None:
         try:
@@ -126,12 +146,17 @@ class RunFolder:
         self._write(self.path / finetuned.CHECKPOINTS / str(step), trees, {})
         self._team.by_first(_remove_all_but, _KEPT, self.path, finetuned.CHECKPOINTS)
 
-    def save_best(self, best: Best, validation: str, weights: Arrays) -> None:
-        """`validation` is the digest of the dataset that gave the score."""
+    def save_best(
+        self, best: Best, validation: Dataset, outcomes: Sequence[Outcome], weights: Arrays
+    ) -> None:
+        """Only the first process need have the `outcomes` that gave the score."""
         target = self.path / finetuned.BEST / str(best.step)
-        score = json.dumps({"score": best.score, "validation": validation})
+        score = json.dumps({"score": best.score, "validation": validation.digest})
+        lines = "".join(
+            o.to_line(s, "") for o, s in zip(outcomes, validation.samples, strict=False)
+        )
         self._team.by_first(_remove, target)  # a step can be taken again, after a kill
-        self._write(target, {finetuned.WEIGHTS: weights}, {_SCORE: score})
+        self._write(target, {finetuned.WEIGHTS: weights}, {_SCORE: score, _OUTCOMES: lines})
         self._team.by_first(self._keep_as_best, best.step)
 
     def best(self, validation: str) -> Best | None:
@@ -141,6 +166,11 @@ class RunFolder:
         scored = Fields.from_json(saved[max(saved)] / _SCORE)
         is_comparable = scored.get("validation") == validation
         return Best(max(saved), scored.values["score"]) if is_comparable else None
+
+    def outcomes_of(self, best: Best) -> list[Outcome]:
+        """None are there if an earlier release saved it."""
+        lines = read_journal(self.path / finetuned.BEST / str(best.step) / _OUTCOMES)
+        return [Outcome.from_record(line) for _, line in lines if line]
 
     def load(
         self, step: int, weights: Arrays, state: Arrays, put: Callable[[np.ndarray], Any]

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
@@ -12,19 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 from la_jax.checkpoints import finetuned
 from la_jax.config import Precision, check_count
-from la_jax.data.dataset import Dataset, Sample
-from la_jax.data.images import check_images
-from la_jax.data.readers.conversations import each_image, with_further_images
+from la_jax.data.dataset import Dataset
+from la_jax.data.readers.conversations import with_further_images
 from la_jax.errors import DatasetError, OptionError
 from la_jax.evaluation.run import Progress
 from la_jax.files.digests import file_digest
 from la_jax.prompts import category_set
 from la_jax.runtime.settings import keep_compiled_programs
-from la_jax.training.examples import can_teach, showable, visual_share
-from la_jax.training.folder import RunFolder
-from la_jax.training.recipe import Recipe
+from la_jax.training.examples import showable, visual_share
+from la_jax.training.folder import RunFolder, stored_identity
+from la_jax.training.recipe import BY_BASE, Recipe
 from la_jax.training.running import SAVE_EVERY, Running
-from la_jax.training.validation import hold_out
+from la_jax.training.split import Split, split
 
 if TYPE_CHECKING:
     import jax
@@ -59,16 +57,23 @@ def train(
 ) -> "Locator":
     """Fine-tune `model` in the folder `output`, or resume the run there; give the tuned model.
 
+    That has the latest weights, unless validation found them clearly worse than the best.
+
     The keywords from `mmproj` on are those of `Locator.load`. All processes that
     `jax.distributed` has joined must make the same call.
     """
     running = Running(validate_every, save_every, patience, micro_batch_size, tensorboard, progress)
     check_count("max_patches", 1 if max_patches is None else max_patches)
-    dataset, validation, files = _datasets(dataset, validation, recipe)
+    # What is left open is taken from a stored run, whose defaults may have been others.
+    stored = stored_identity(Path(output))
+    recipe = recipe.filled(stored)
+    dataset, validation, files = data = split(dataset, validation, recipe, stored.get("set"))
+    _check_visual_prompts(dataset, recipe)
     if patience and validation is None:
         raise OptionError("Stopping early needs scores: give --holdout or --validation.")
 
     from la_jax.loading import open_model
+    from la_jax.locator import Locator
     from la_jax.ops.devices import describe
     from la_jax.training.batches import Loader
     from la_jax.training.placement import Placement
@@ -79,7 +84,9 @@ def train(
     team = Team()
     folder = RunFolder(output, team)
     with team.in_contact(), contextlib.ExitStack() as lock:
-        identity = team.by_first(_identity, dataset, files, recipe)
+        digests = _image_digests(data) if team.is_first else []
+        joined = team.by_first(lambda: hashlib.sha256("".join(digests).encode()).hexdigest())
+        identity = _identity(data, recipe) | {"images_digest": joined}
         team.by_first(lock.enter_context, folder.locked())
         team.by_first(folder.check, identity)
         with team.together():
@@ -87,7 +94,10 @@ def train(
             start, config, devices = open_model(model, mmproj, revision, *choices)
             placement = Placement(team.devices(devices), shard)
         keep_compiled_programs()
-        config = placement.with_backends(config)
+        recipe = recipe.for_base(config)
+        size = recipe.classes_per_query or config.classes_per_query
+        config = replace(placement.with_backends(config), classes_per_query=size)
+        identity = _identity(data, recipe) | identity
         record = team.by_first(finetuned.describe_base, start, model, mmproj, folder.path, base)
         identity |= {"model": record["digest"], "max_patches": config.vision.max_patches}
         identity |= {"max_side": config.vision.max_side} if max_side else {}
@@ -103,40 +113,35 @@ def train(
         if shard:
             _tell_of_shards(placement.shards, len(placement.devices))
         team.by_first(folder.begin, identity, record, tensorboard)
+        team.by_first(folder.record_split, [*validation.pictures] if validation else [], digests)
         loader = Loader(dataset, files, config, start.tokenizer, recipe, team)
         trainer = Trainer(state, loader, folder, validation, running)
         trainer.run()
+        if team.by_first(finetuned.better_step, folder.path) is not None:
+            del trainer, state  # to make room
+            return Locator.load(
+                output,
+                None,
+                precision,
+                vision_precision=vision_precision,
+                device=device,
+                max_patches=max_patches,
+                max_side=max_side,
+            )
         locator = trainer.locator(device)
         if state.step:
             locator.files = finetuned.files_of(folder.path, start)
         return locator
 
 
-def _datasets(
-    dataset: Dataset, validation: Dataset | None, recipe: Recipe
-) -> tuple[Dataset, Dataset | None, dict[str, Path]]:
-    """What to learn from, what to validate on, and the images' files."""
-    if validation is not None and recipe.holdout:
-        raise OptionError("There is a dataset for validation already: drop holdout.")
-    dataset, files = _with_images(dataset)
-    if validation is None:
-        dataset, validation = hold_out(dataset, recipe.holdout)
-    else:
-        validation = _with_images(validation)[0]
-    if validation is None and recipe.holdout is None:
-        log.warning("Too few images to hold any out: for scores, give --holdout or --validation.")
-    dataset = _teaching_part(dataset)
-    _check_visual_prompts(dataset, recipe)
-    return dataset, validation, files
-
-
-def _identity(dataset: Dataset, files: Mapping[str, Path], recipe: Recipe) -> dict[str, Any]:
-    identity = {"set": _digest(dataset, files), **asdict(recipe)}
+def _identity(data: Split, recipe: Recipe) -> dict[str, Any]:
+    """Without what is left to the base."""
+    identity = {"set": data.digest, **asdict(recipe)}
+    identity = {k: v for k, v in identity.items() if v is not None or k not in BY_BASE}
     if not recipe.visual_prompts:
         del identity["visual_prompts"]  # as in the runs of releases without it
-    identity["orientation"] = dataset.options.get("orientation")
-    identity["mends_digest"] = dataset._mends_digest
-    identity["images_digest"] = _images_digest(dataset, files)
+    identity["orientation"] = data.training.options.get("orientation")
+    identity["mends_digest"] = data.training._mends_digest
     return json.loads(json.dumps(identity, default=lambda number: number.item()))
 
 
@@ -163,17 +168,6 @@ def _tell_of_shards(shards: int, devices: int) -> None:
         )
 
 
-def _with_images(dataset: Dataset) -> tuple[Dataset, dict[str, Path]]:
-    files = check_images(with_further_images(dataset))
-
-    def has_all(sample: Sample) -> bool:
-        return all(each.file_name in files for each in each_image(dataset, sample))
-
-    if not (samples := tuple(filter(has_all, dataset.samples))):
-        raise DatasetError(f"Every record of {dataset.path} lacks an image: put them all in place.")
-    return replace(dataset, samples=samples), files
-
-
 def _check_visual_prompts(dataset: Dataset, recipe: Recipe) -> None:
     wanted = [sample for sample in dataset.samples if visual_share(dataset, sample, recipe)]
     unbounded = (2**31, 2**31)  # the size of a sample that gives none
@@ -184,26 +178,9 @@ def _check_visual_prompts(dataset: Dataset, recipe: Recipe) -> None:
         )
 
 
-def _teaching_part(dataset: Dataset) -> Dataset:
-    samples = tuple(sample for sample in dataset.samples if can_teach(dataset, sample))
-    if not samples:
-        raise DatasetError(f"{dataset.path} has nothing to learn from: give a dataset with boxes.")
-    if left_out := len(dataset) - len(samples):
-        log.warning("Leaving out %d samples with nothing to ask, or no usable box.", left_out)
-    if not any(sample.targets for sample in samples):
-        log.warning("The dataset has no boxes, so the model will only learn to find nothing.")
-    return replace(dataset, samples=samples)
-
-
-def _digest(dataset: Dataset, files: Mapping[str, Path]) -> str:
-    """With the images' file sizes, as stored runs have it."""
-    sizes = [files[name].stat().st_size for name in with_further_images(dataset).pictures]
-    return hashlib.sha256(json.dumps([dataset.digest, sizes]).encode()).hexdigest()
-
-
-def _images_digest(dataset: Dataset, files: Mapping[str, Path]) -> str:
-    digest = hashlib.sha256()
-    for name in with_further_images(dataset).pictures:
+def _image_digests(data: Split) -> list[str]:
+    digests = []
+    for name in with_further_images(data.training).pictures:
         with contextlib.suppress(OSError):  # the loader reports an unreadable image
-            digest.update(file_digest(files[name]).encode())
-    return digest.hexdigest()
+            digests.append(file_digest(data.files[name]))
+    return digests

@@ -4,13 +4,17 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
 
+from la_jax.checkpoints import finetuned
 from la_jax.data.dataset import Dataset
 from la_jax.errors import TrainingError, is_out_of_memory
+from la_jax.evaluation import Evaluation
+from la_jax.evaluation.comparison import is_clearly_worse
+from la_jax.evaluation.outcomes import Outcome
 from la_jax.locator import Locator
 from la_jax.training.batches import Loader
 from la_jax.training.folder import Best, RunFolder, read_log
@@ -21,7 +25,7 @@ from la_jax.training.running import Running
 from la_jax.training.sequence import NO_TARGET
 from la_jax.training.state import TrainingState
 from la_jax.training.stopping import Dropped, Stop
-from la_jax.training.validation import validation_score, visual_prompt_score
+from la_jax.training.validation import validate, visual_prompt_score
 
 log = logging.getLogger("la_jax.training")
 
@@ -46,6 +50,7 @@ class Trainer:
         self._scores: dict[int, float] = dict(self._team.by_first(self._logged_scores))
         best = validation and self._team.by_first(folder.best, validation.digest)
         self._best = Best(*best) if best else None
+        self._outcomes: Sequence[Outcome] = ()  # of the latest validation, in the first process
 
     def run(self) -> None:
         """A signal to stop takes its course only after a save."""
@@ -134,9 +139,10 @@ class Trainer:
         if not scores:
             raise Dropped
         self._scores[step] = score = scores["validation"]
-        if step and (self._best is None or score > self._best.score):
+        if self._best is None or score > self._best.score:
             self._best = Best(step, score)
-            self._folder.save_best(self._best, validation.digest, self._state.weights())
+            self._folder.save_best(self._best, validation, self._outcomes, self._state.weights())
+        self._team.by_first(self._judge, step, validation, self._best)
         self._log(**scores)
         images = len(validation.pictures)
         log.info("Step %d: validation score %.3f (images: %d).", step, score, images)
@@ -147,10 +153,19 @@ class Trainer:
         """Nothing, if a signal came meanwhile."""
         arguments = locator, validation, self._loader.recipe
         with contextlib.suppress(Dropped), self._stop.droppable():
-            score, visual = validation_score(*arguments), visual_prompt_score(*arguments)
+            evaluation, visual = validate(*arguments), visual_prompt_score(*arguments)
+            self._outcomes = evaluation.outcomes
             more = {} if visual is None else {"visual_prompt_validation": visual}
-            return {"validation": score, **more}
+            return {"validation": evaluation.score, **more}
         return {}
+
+    def _judge(self, step: int, validation: Dataset, best: Best) -> None:
+        """A few images give noisy scores, so a lower one alone does not count against a step."""
+        its = self._folder.outcomes_of(best) if self._scores[step] < best.score else []
+        is_worse = len(its) == len(validation) and is_clearly_worse(
+            Evaluation(validation, self._outcomes), than=Evaluation(validation, its)
+        )
+        self._folder.record_setback(step, best if is_worse else None)
 
     def _logged_scores(self) -> list[tuple[int, float]]:
         entries = read_log(self._folder.path)
@@ -170,7 +185,16 @@ class Trainer:
         step, path, best = self._state.step, self._folder.path, self._best
         if step < self._total:
             log.info("Stopping after step %d of %d: the score no longer rises.", step, self._total)
-        if (score := self._scores.get(step, math.inf)) < (base := self._scores.get(0, 0)):
+        score, base = self._scores.get(step, math.inf), self._scores.get(0, 0)
+        stands_for_best = self._team.by_first(finetuned.better_step, path) is not None
+        if best and stands_for_best:
+            log.warning(
+                "Step %d scores %.3f in validation, clearly less than the %.3f of step %d, "
+                "so %s stands for that step.",
+                *(step, score, best.score, best.step, path),
+            )
+            score = best.score if best.step else score
+        if score < base:
             log.warning(
                 "The tuned model scores %.3f in validation, and its base %.3f: "
                 "train again with a lower --learning-rate, or with more data.",
@@ -180,7 +204,10 @@ class Trainer:
         else:
             log.info("To use the tuned model, give --model %s.", path)
         if best and best.score > max(score, base):
-            log.info("Step %d scored %.3f: for that one, give --model %s.", *best, path / "best")
+            log.info(
+                "Step %d scored %.3f, which may be chance. For that one, give --model %s.",
+                *(*best, path / "best"),
+            )
 
     def _save(self) -> bool:
         """False if this step is saved already."""

@@ -1,17 +1,15 @@
-"""Images that are kept out of training, and how well the model answers about them."""
+"""How well the model answers about the images that are kept out of training."""
 
 import contextlib
-import hashlib
 import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from la_jax.config import Options
+from la_jax.config import CLASSES_PER_QUERY, Options
 from la_jax.data.dataset import Sample, Target
 from la_jax.data.images import Framed, find_files, load_image
 from la_jax.data.readers.conversations import (
@@ -20,7 +18,7 @@ from la_jax.data.readers.conversations import (
     showing_of,
     with_further_images,
 )
-from la_jax.errors import ImageError, LaJaxError, OptionError
+from la_jax.errors import ImageError, LaJaxError
 from la_jax.evaluation import Dataset, Evaluation, evaluate
 from la_jax.evaluation.outcomes import Outcome, Prediction
 from la_jax.processing.visual_prompts import TEMPLATE, crop
@@ -33,42 +31,23 @@ if TYPE_CHECKING:
     from la_jax.locator import Locator
     from la_jax.runtime.requests import Item
 
-_FEW_CLASSES = 10
+_FEW_QUESTIONS = 4  # about an image. With more, validating would take longer than training.
 
 
-def hold_out(dataset: Dataset, images: int | None) -> tuple[Dataset, Dataset | None]:
-    """Split off validation images by a hash of their names, so every run holds out the same."""
-    count = min(len(dataset.pictures) // 20, 50) if images is None else images
-    if count >= len(dataset.pictures):
-        raise OptionError(
-            f"Holding out {count} of {len(dataset.pictures)} images leaves none to train on: "
-            "lower --holdout."
-        )
-    shuffled = sorted(
-        dataset.pictures,
-        key=lambda name: hashlib.sha256(name.encode(errors="surrogatepass")).digest(),
-    )
-    held = set(shuffled[:count])
-    training, validation = (
-        replace(dataset, samples=tuple(s for s in dataset.samples if (s.file_name in held) == side))
-        for side in (False, True)
-    )
-    return training, validation if count else None
-
-
-def validation_score(locator: "Locator", dataset: Dataset, recipe: Recipe) -> float:
-    """`Evaluation.score`, decoding as `detect` does by default."""
-    ask_all = dataset.layout == "coco" and 0 < len(dataset.classes) <= _FEW_CLASSES
+def validate(locator: "Locator", dataset: Dataset, recipe: Recipe) -> Evaluation:
+    """Asking and decoding as `detect` does by default."""
+    size = recipe.classes_per_query or CLASSES_PER_QUERY
+    is_few = len(dataset.classes) <= max(_FEW_QUESTIONS * size, CLASSES_PER_QUERY)
     with _no_advice_on_cut_answers():
         if isinstance(dataset, Conversations):
-            return _conversations_score(locator, dataset, recipe)
+            return _evaluate_conversations(locator, dataset, recipe)
         return evaluate(
             locator,
             dataset,
-            ask_for="all" if ask_all else "present",
-            classes_per_query=recipe.classes_per_query,
+            ask_for=None if is_few else "checked",
+            classes_per_query=size,
             max_new_tokens=_budget(dataset),
-        ).score
+        )
 
 
 def visual_prompt_score(locator: "Locator", dataset: Dataset, recipe: Recipe) -> float | None:
@@ -110,7 +89,9 @@ def _no_advice_on_cut_answers() -> Iterator[None]:
         logger.disabled = disabled
 
 
-def _conversations_score(locator: "Locator", dataset: Conversations, recipe: Recipe) -> float:
+def _evaluate_conversations(
+    locator: "Locator", dataset: Conversations, recipe: Recipe
+) -> Evaluation:
     """An exchange that cannot be answered counts as a miss."""
     files, outcomes = find_files(with_further_images(dataset)), [Outcome()] * len(dataset)
     asked = deque[int]()
@@ -130,7 +111,7 @@ def _conversations_score(locator: "Locator", dataset: Conversations, recipe: Rec
             items(has_several), template=template, max_new_tokens=_budget(dataset)
         ):
             outcomes[asked.popleft()] = _outcome(answer)
-    return Evaluation(dataset, outcomes).score
+    return Evaluation(dataset, outcomes)
 
 
 def _load(dataset: Dataset, sample: Sample, files: Mapping[str, Path]) -> list[Framed]:

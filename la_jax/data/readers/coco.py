@@ -13,6 +13,7 @@ from la_jax.data.readers import fields
 from la_jax.data.readers.coco_target import read_target
 from la_jax.data.readers.fields import Findings, Invalid
 from la_jax.data.readers.reading import MODEL_LABELLED, Reading
+from la_jax.files.paths import public_name
 from la_jax.prompts import label_key
 
 Record = dict[str, Any]
@@ -28,7 +29,7 @@ class _Image:
 def read_coco(document: Record, reading: Reading) -> Dataset:
     info = document["info"] if isinstance(document.get("info"), dict) else {}
     if info.get("model_labelled") is True:
-        labeller = repr(info.get("model", "unnamed"))
+        labeller = repr(public_name(str(info.get("model", "unnamed"))))
         reading.notes.add(MODEL_LABELLED, labeller)
     # It takes a photo's size from the stored pixels, but its boxes from the browser's view.
     reading.drawn_upright = "labelstudio" in label_key(str(info.get("contributor")))
@@ -133,14 +134,17 @@ def _read_instances(document: Record, images: list[_Image], reading: Reading) ->
                 reading.left_out.add(str(error), place)
         doubtful = (by_text.get(str(record.get("category_id"))) for record in image.left_out)
         with reading.left_out.at(f"image {image.record['id']}"):
+            unanswered = frozenset(map(str, fields.optional_sequence(image.record, "unanswered")))
+            unanswered -= truth.keys()  # someone has labelled them since
             sample = _sample(
                 image.record,
                 "detect",
                 {name: truth[name] for name in sorted(truth, key=rank.__getitem__)},
                 reading,
                 absent=named(image.record, "neg_category_ids"),
-                incomplete=named(image.record, "not_exhaustive_category_ids"),
-                doubtful=frozenset(filter(None, doubtful)),
+                incomplete=named(image.record, "not_exhaustive_category_ids") | unanswered,
+                doubtful=frozenset(filter(None, doubtful)) | unanswered,
+                cut_short=image.record.get("cut_short") is True,
             )
             samples.append(sample)
 
@@ -159,6 +163,7 @@ def _read_instances(document: Record, images: list[_Image], reading: Reading) ->
         "lvis" if any("neg_category_ids" in image.record for image in images) else "coco",
         classes=tuple(name for name in rank if name in classes),
         categories={fields.identifier(records[key]["id"], "id"): names[key] for key in kept},
+        unasked=frozenset(names[key] for key in kept if records[key].get("unasked") is True),
         images=reading.images or _images_folder(reading.path, samples),
         frequencies={
             names[key]: records[key]["frequency"]

@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,10 +16,14 @@ from la_jax.errors import ImageError
 from la_jax.evaluation.diagnosis.verdicts import Judgement
 from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.scorers.strict import ClassName
+from la_jax.files.paths import without_folders
 
 SIDE = 400  # units of a drawing's longer side
 PIXELS = 640  # of its image's
 ANSWER_LETTERS = 4000
+_LABEL_LETTERS = 40
+_LETTER, _LINE = 6.3, 14  # the width and height that a label's text is fitted to
+_UNREMARKABLE = ("found", "nearly", "right")
 
 
 class Mark(NamedTuple):
@@ -59,7 +64,7 @@ class Panels(NamedTuple):
     @property
     def raw_answer(self) -> str:
         lines = [text for each in self.outcome.answers for text in (each.question, each.answer)]
-        text = "\n".join(filter(None, [*lines, self.outcome.error]))
+        text = "\n".join(filter(None, [*lines, without_folders(self.outcome.error)]))
         return text if len(text) <= ANSWER_LETTERS else f"{text[:ANSWER_LETTERS]}…"
 
 
@@ -71,6 +76,41 @@ class Backdrop(NamedTuple):
     height: float
     scale: float  # from the annotated frame to those units
     jpeg: str | None  # in base64
+
+
+class Label(NamedTuple):
+    text: str
+    x: float  # of its left end
+    y: float  # of its baseline
+    width: float
+
+    def overlaps(self, other: "Label") -> bool:
+        beside = self.x + self.width < other.x or other.x + other.width < self.x
+        return abs(self.y - other.y) < _LINE and not beside
+
+
+def labelled(marks: Sequence[Mark], image: Backdrop) -> list[tuple[Mark, Label | None]]:
+    """Each label in a free place near its mark, mistakes first. One with none is only a tooltip."""
+    labels: dict[int, Label] = {}
+    for at in sorted(range(len(marks)), key=lambda at: marks[at].verdict in _UNREMARKABLE):
+        for label in _places(marks[at], image):
+            if not any(map(label.overlaps, labels.values())):
+                labels[at] = label
+                break
+    return [(mark, labels.get(at)) for at, mark in enumerate(marks)]
+
+
+def _places(mark: Mark, image: Backdrop) -> Iterator[Label]:
+    text = mark.text if len(mark.text) <= _LABEL_LETTERS else f"{mark.text[: _LABEL_LETTERS - 1]}…"
+    text += "" if mark.verdict in _UNREMARKABLE else f" ({mark.verdict})"
+    letters = sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in text)
+    width = min(letters * _LETTER, image.width)
+    x1, y1, x2, y2 = np.multiply([*mark.place[:2], *mark.place[-2:]], image.scale).tolist()
+    for further in range(0, 3 * _LINE, _LINE):
+        for y in y1 - 4 - further, y2 - 4 - further, y2 + _LINE + further, y1 + _LINE + further:
+            for x in x1 + 2, x2 - 2 - width:
+                x = max(min(x, image.width - width), 0)
+                yield Label(text, x, max(min(y, image.height - 3), _LINE - 3), width)
 
 
 def backdrops(

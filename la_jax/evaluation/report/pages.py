@@ -8,9 +8,10 @@ from la_jax.evaluation import tables
 from la_jax.evaluation.diagnosis.summary import Diagnosis
 from la_jax.evaluation.diagnosis.verdicts import ERRORS, judge
 from la_jax.evaluation.report import charts
-from la_jax.evaluation.report.drawing import Panels, backdrops
+from la_jax.evaluation.report.drawing import Panels, backdrops, labelled
 from la_jax.evaluation.report.gallery import Gallery, tally
 from la_jax.evaluation.scores import Scores
+from la_jax.files.paths import public_name
 
 FAILURES = 200
 
@@ -46,7 +47,7 @@ def render_report(
 
 
 def render_comparison(
-    table: tables.Table,
+    shown: Sequence[tables.Table],
     notes: Sequence[str],
     changed: Sequence[Mapping[str, Any]],
     first: Scores,
@@ -57,7 +58,9 @@ def render_comparison(
     panels = list(zip(*(map(Panels.of, judge(p), p.outcomes) for p in parts), strict=True))
     images = backdrops(first.dataset, positions, [one.marks + other.marks for one, other in panels])
     entries = list(zip(changed, images, panels, strict=True))
-    return _render("comparison.html", title="Comparison", table=table, notes=notes, entries=entries)
+    return _render(
+        "comparison.html", title="Comparison", tables=shown, notes=notes, entries=entries
+    )
 
 
 def _render(template: str, **values: Any) -> str:
@@ -70,7 +73,7 @@ def _render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["tally"] = tally
+    environment.filters |= {"tally": tally, "public_name": public_name, "labelled": labelled}
     html = environment.get_template(template).render(values)
     return html.encode(errors="replace").decode()  # a file's name need not be valid Unicode
 

@@ -17,7 +17,7 @@ from la_jax.evaluation.scorers.strict import ClassName
 
 NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "APr", "APc", "APf", "AR@300")
 
-_LIMIT = 300  # boxes to an image
+LIMIT = 300  # boxes to an image
 
 
 def federated_ap(dataset: Dataset, classes: Mapping[ClassName, Sequence[Cell]]) -> Metrics:
@@ -49,15 +49,7 @@ def federated_ap(dataset: Dataset, classes: Mapping[ClassName, Sequence[Cell]]) 
 
 def ranked_matches(dataset: Dataset, classes: Mapping[ClassName, Sequence[Cell]]) -> list[Matches]:
     """Those behind `federated_ap`, for each class, so that samples can be weighted."""
-    ranks = coco.image_ranks(dataset)
-    boxes: dict[int, list[tuple[str, Prediction]]] = defaultdict(list)
-    for name in dataset.classes:
-        for cell in classes.get(name, ()):
-            boxes[cell.sample] += [(name, box) for box in cell.predictions if box.is_box]
-    kept = defaultdict(list)
-    for sample, found in boxes.items():
-        for name, box in sorted(found, key=lambda pair: -pair[1].confidence)[:_LIMIT]:
-            kept[sample, name].append(box)
+    ranks, kept = coco.image_ranks(dataset), _within_limit(dataset, classes)
 
     def of_class(name: str) -> Matches:
         cells = [
@@ -70,3 +62,31 @@ def ranked_matches(dataset: Dataset, classes: Mapping[ClassName, Sequence[Cell]]
         return Matches(each.sample[order], each.hit[order], each.false[order], each.object_sample)
 
     return [of_class(name) for name in dataset.classes]
+
+
+def capped(dataset: Dataset, classes: Mapping[ClassName, Sequence[Cell]]) -> list[int]:
+    """The samples where a right box lies past the limit."""
+    kept = _within_limit(dataset, classes)
+    return sorted(
+        {
+            cell.sample
+            for name in dataset.classes
+            for cell in classes.get(name, ())
+            if (count := len(kept[cell.sample, name])) < len(cell.predictions)
+            and judge_boxes(cell)[0][count:].any()
+        }
+    )
+
+
+def _within_limit(
+    dataset: Dataset, classes: Mapping[ClassName, Sequence[Cell]]
+) -> Mapping[tuple[int, str], list[Prediction]]:
+    boxes: dict[int, list[tuple[str, Prediction]]] = defaultdict(list)
+    for name in dataset.classes:
+        for cell in classes.get(name, ()):
+            boxes[cell.sample] += [(name, box) for box in cell.predictions if box.is_box]
+    kept = defaultdict(list)
+    for sample, found in boxes.items():
+        for name, box in sorted(found, key=lambda pair: -pair[1].confidence)[:LIMIT]:
+            kept[sample, name].append(box)
+    return kept
