@@ -8,7 +8,7 @@ edited source file gets neither. After a change that is meant for everyone, run
 import hashlib
 from pathlib import Path
 
-SHIPPED = "a076b148df0386c2"
+SHIPPED = "d2767568695aac26"
 
 _FILES = (
     *("model/**/*.py", "ops/**/*.py", "decoding/**/*.py", "modes.py", "prompts.py"),

@@ -1,5 +1,6 @@
 """What can be written, and where."""
 
+import os
 import re
 from pathlib import Path
 
@@ -16,7 +17,7 @@ TYPES = {
 }
 # A folder's name may have a dot, as in model-v1.5, but these promise another kind of file.
 _OTHER_SUFFIXES = re.compile(
-    r"\.(onnx|ort|pt[2eh]?|torchscript|bin|ckpt|safetensors?|ggml|gg?uf+|llamafile|tflite|litert\w*"
+    r"\.(onnx|ort|pt[2eh]?|torchscript|bin|ckpt|safetensors?|ggml|guf+|gguff|llamafile|tflite|litert\w*"
     r"|pb|h(df)?5|keras|engine|trt|plan|ml(model|package)c?|coreml|mlx|openvino|xml|ncnn|mnn|rknn"
     r"|np[yz]|pkl|pickle|msgpack|flax|jax|json|ya?ml|txt|zip|tar|t?gz|7z)"
 )
@@ -25,7 +26,7 @@ _OTHER_SUFFIXES = re.compile(
 def check_target(target: Path, layout: str | None, tensor_type: str | None) -> str:
     """Give the layout, or fail before any work is done. Nothing is ever overwritten."""
     suffix = target.suffix.lower()
-    if not layout and _OTHER_SUFFIXES.fullmatch(suffix):
+    if not (layout or os.path.lexists(target)) and _OTHER_SUFFIXES.fullmatch(suffix):
         raise OptionError(
             f"convert writes no {suffix} file: end the name in .gguf or .orbax, or leave out the "
             "suffix for a Hugging Face folder."

@@ -79,10 +79,10 @@ class Sample:
     absent: frozenset[str] = frozenset()  # LVIS: classes checked and not there
     incomplete: frozenset[str] = frozenset()  # LVIS: classes with objects left unannotated
     doubtful: frozenset[str] = frozenset()  # classes with an unreadable annotation, or no answer
-    cut_short: bool = False  # the model that labelled it ran out of tokens
     orientation: Orientation = "auto"
     in_thousandths: bool = False  # of the sides, as a conversation's boxes are, and not in pixels
     as_written: tuple[str, Size | None] | None = None  # the group and size, if either was mended
+    cut_short: bool = False  # the model that labelled it ran out of tokens
 
     @property
     def targets(self) -> list[Target]:
@@ -108,7 +108,6 @@ class Dataset:
     layout: Layout
     classes: tuple[str, ...] = ()  # all that can be asked for; none if the labels are free text
     categories: Mapping[Id, str] = field(default_factory=dict)  # in the file's order, dummies too
-    unasked: frozenset[str] = frozenset()  # classes that the model which labelled it made up
     path: Path | None = None
     images: Path = Path()
     notes: tuple[str, ...] = ()  # what was assumed while reading
@@ -118,6 +117,7 @@ class Dataset:
     options: Mapping[str, Any] = field(default_factory=dict)  # to read it again; fit for JSON
     # The file's samples, of which `samples` may be a part. No image of theirs is ever guessed at.
     whole: tuple[Sample, ...] = field(default=(), compare=False)
+    unasked: frozenset[str] = frozenset()  # classes that the model which labelled it made up
 
     def __len__(self) -> int:
         return len(self.samples)

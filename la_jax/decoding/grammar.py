@@ -202,7 +202,7 @@ class Grammar:
         return jnp.concatenate(tokens, dtype=jnp.int32), jnp.concatenate(allowed)
 
     def _edges(self) -> Int[Array, "4 edges"]:
-        return jnp.reshape(self.edges, (-1, 4)).T
+        return jnp.asarray(self.edges).reshape(-1, 4).T
 
 
 def _spellings(label: str) -> list[str]:

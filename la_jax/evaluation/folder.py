@@ -96,7 +96,8 @@ class RunFolder:
         for name in _PLACES & options.keys():
             options[name] = found_from(self.path, str(options[name]))
         path = demo.ANNOTATIONS if annotations == demo.NAME else found_from(self.path, annotations)
-        return read_dataset(path, **options) if path.exists() else None
+        found = next(filter(Path.exists, (path, Path(annotations))), None)
+        return read_dataset(found, **options) if found else None
 
     def check(self, identity: Identity) -> None:
         """Refuse to add to the answers of a run with another identity."""

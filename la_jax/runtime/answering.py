@@ -179,7 +179,9 @@ def _answer(engine: Engine, job: _Job, state: State) -> Answer | Question | LaJa
         timings=job.timings,
         guard=state.guard is not None,
     )
-    if job.scene and 0 < len(result.unanswered) < len(result.classes):
+    # A step of the user's own may stop early, and asking again would undo that.
+    was_stopped = state.stop == Stop.END and record.token[-1] != engine.config.tokens.end
+    if job.scene and not was_stopped and 0 < len(result.unanswered) < len(result.classes):
         return job.question.asked_again(job.scene, result)
     if earlier := job.question.earlier:
         result = merge_results([replace(earlier, unanswered=()), result], earlier.classes)

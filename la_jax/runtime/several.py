@@ -19,7 +19,7 @@ from la_jax.processing.images import Frame, read_image
 from la_jax.processing.inputs import check_fits
 from la_jax.processing.placeholders import PLACEHOLDER, message_ids, with_images
 from la_jax.processing.visual_prompts import VisualPrompt
-from la_jax.prompts import Prompt, Query, classes_of
+from la_jax.prompts import Prompt, Query, check_prompt, classes_of
 from la_jax.runtime import buckets, programs
 from la_jax.runtime.engine import Engine, Patches
 from la_jax.runtime.scene import Scene
@@ -98,6 +98,7 @@ class Shown(NamedTuple):
         """An image in place of a class names none, so the answer's labels are free."""
         if isinstance(prompt := self.prompt, Query):
             return replace(prompt, classes=(), labels=()) if self.visual else prompt
+        check_prompt(prompt)
         is_shown = self.visual or any(map(PLACEHOLDER.search, classes_of(prompt)))
         return Query((prompt,)) if is_shown else prompt
 

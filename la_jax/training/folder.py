@@ -55,8 +55,10 @@ def read_log(run: str | PathLike[str]) -> list[dict[str, Any]]:
 
 def stored_identity(run: Path) -> Identity:
     """Empty unless there is a checkpoint to resume from."""
-    if not (finetuned.saved_steps(run) and (run / finetuned.MARKER).exists()):
-        return {}
+    return _identity(run) if finetuned.saved_steps(run) and finetuned.run_of(run) == run else {}
+
+
+def _identity(run: Path) -> Identity:
     return finetuned.read_record(run).section("identity").values
 
 
@@ -93,11 +95,11 @@ class RunFolder:
             return
         unrecorded = {name: identity[name] for name in _NEWER if name in identity}
         hint = f" (with --model {self.path} to train it further)"
-        check_same_run(self.path, {**unrecorded, **stored_identity(self.path)}, identity, hint)
+        check_same_run(self.path, {**unrecorded, **_identity(self.path)}, identity, hint)
 
     def predates(self, identity: Identity, name: str) -> bool:
         """Whether the checkpoints come from a release that knew nothing of this field."""
-        return bool(self.last_step and identity[name]) and name not in stored_identity(self.path)
+        return bool(self.last_step and identity[name]) and name not in _identity(self.path)
 
     def begin(self, identity: Identity, base: Mapping[str, Any], tensorboard: bool) -> None:
         """Write the marker, and forget whatever came after the latest checkpoint."""

@@ -91,7 +91,7 @@ def test_several_queries_give_one_line(command):
 def test_a_cut_answer_keeps_its_whole_boxes_and_warns(command):
     outcome = command("--input", "demo", *CLASSES, "--max-new-tokens", 12)
     assert (outcome.status, outcome.records[0]["stop_reason"]) == (0, "length")
-    assert boxes(outcome.records[0]) == EXPECTED[:1]
+    assert boxes(outcome.records[0]) == EXPECTED  # the class that it never reached is asked again
     assert "warning: " in outcome.err and "--max-new-tokens" in outcome.err
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from la_jax import prompts
 from tests.cli.scripted import listing
 from tests.support import FIELD
 
@@ -66,7 +65,7 @@ def test_paths_come_from_stdin(command, monkeypatch, end):
 @pytest.mark.parametrize("split", [[], ["--classes-per-query", "2"]])
 def test_a_class_named_twice_is_asked_once(command, locator, split):
     outcome = command("--input", "demo", "--classes", "cat", "dog", "cat", "Dog ", *split)
-    assert [prompt for _, prompt in locator.items] == [prompts.detect(["cat", "dog"])]
+    assert [prompt.classes for _, prompt in locator.items] == [("cat", "dog")]
     assert "warning" in outcome.err
 
 
@@ -89,7 +88,7 @@ def test_ordinary_names_get_no_hint(command):
 def test_classes_come_from_a_file(command, locator, encoding):
     Path("names").write_bytes("café \r\n\r\n red square".encode(encoding))
     command("--input", "demo", "--classes-file", "names")
-    assert [prompt for _, prompt in locator.items] == [prompts.detect(["café", "red square"])]
+    assert [prompt.classes for _, prompt in locator.items] == [("café", "red square")]
 
 
 @pytest.mark.parametrize("name", ["absent.txt", "photos", "photos/a.png", "/dev/null", "/dev/zero"])

@@ -23,8 +23,11 @@ pytestmark = pytest.mark.usefixtures("locator")
 @pytest.mark.parametrize(
     "words, expected",
     [
-        (["--classes", "a", "b", "--classes", "c"], [prompts.detect(["a", "b", "c"])]),
-        (["--task", "detect", "--query", "a</c>b"], [prompts.detect(["a", "b"])]),
+        (
+            ["--classes", "a", "b", "--classes", "c"],
+            [*prompts.detect_in_groups(["a", "b", "c"], 3)],
+        ),
+        (["--task", "detect", "--query", "a</c>b"], [*prompts.detect_in_groups(["a", "b"], 3)]),
         (["--query", "a", "--query", "b"], [prompts.ground("a"), prompts.ground("b")]),
         (["--task", "ground-one", "--query", "a"], [prompts.ground_one("a")]),
         (["--task", "read_text"], [prompts.read_text()]),

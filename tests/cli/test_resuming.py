@@ -180,7 +180,7 @@ def test_a_journal_cut_anywhere_loses_only_its_end(command, locator):
 
 def test_a_later_journal_is_refused(command):
     command(*ASK, "--output", "o")
-    next(Path().glob(".o.*.journal")).write_text('{"version": 2}\n')
+    next(Path().glob(".o.*.journal")).write_text('{"version": 3}\n')
     assert "from a later la_jax" in command(*ASK, "--output", "o").err
 
 

@@ -300,3 +300,14 @@ def test_weights_that_are_not_finite_are_not_copied(demo, tmp_path):
     with pytest.raises(CheckpointError, match=f"{UP} holds NaN"):
         convert(replace(demo, tensors={**demo.tensors, UP: damaged}), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["x.onnx", "x.safetensors", "x.PT"])
+def test_a_suffix_of_another_format_is_refused(tmp_path, capsys, name):
+    assert main(["demo", str(tmp_path / name)]) == 1
+    assert ".gguf" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_folder_is_called_a_folder(tmp_path, capsys):
+    assert main(["demo", str(tmp_path / "model-v1.5")]) == 0
+    assert "a Hugging Face folder" in capsys.readouterr().err

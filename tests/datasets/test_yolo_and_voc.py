@@ -98,6 +98,7 @@ def test_darknets_layout_with_the_images_elsewhere(tmp_path):
 
 def test_our_own_export_reads_back_as_model_labelled(tmp_path):
     record = {"image": {"width": 200, "height": 100}, "detections": [{"label": "no", "box": BOX}]}
+    record["stop_reason"] = "end"
     YoloExport(tmp_path, ["no"], "").add("a.png", record, Frame(Image.new("RGB", SIZE)), "")
     dataset = read_dataset(tmp_path)
     assert by_image(dataset) == {"a.png": {"no": [BOX]}} and "model-labelled" in dataset.notes[0]

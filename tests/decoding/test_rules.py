@@ -125,13 +125,12 @@ APPEND = jax.jit(append, static_argnums=0)
 def committed(prompt, units, guard=True):
     tokens = np.zeros(64, np.int32)
     tokens[: len(prompt)] = prompt
-    state = begin(MODES["hybrid"], (), tokens, len(prompt), 40, jax.random.key(0))
+    method = Method(CONFIG, MODES["hybrid"], guard)
+    state = begin(method.mode, (), tokens, len(prompt), 40, jax.random.key(0), method.grammar(None))
     for unit in units:
         padded = np.array(unit + [0] * (6 - len(unit)), np.int32)
         commit = rules.Commit(padded, np.int32(len(unit)), np.False_, np.True_)
-        state = APPEND(
-            Method(CONFIG, MODES["hybrid"], guard), state, commit, np.ones(6), np.arange(6)
-        )
+        state = APPEND(method, state, commit, np.ones(6), np.arange(6))
         if not state.running:
             break
     return state.record.token[len(prompt) : state.length].tolist(), Stop(int(state.stop))
@@ -139,22 +138,27 @@ def committed(prompt, units, guard=True):
 
 @pytest.mark.parametrize("place", [BOX, POINT])
 @pytest.mark.parametrize("token_by_token", [False, True])
-def test_a_repeat_is_dropped_and_ends_the_answer(place, token_by_token):
+def test_without_a_grammar_a_repeat_is_dropped_and_ends_the_answer(place, token_by_token):
     units = [LABEL, place, place, LABEL]
     units = [[token] for unit in units for token in unit] if token_by_token else units
     assert committed([9] * 8, units) == (LABEL + place, Stop.REPETITION)
+
+
+def test_without_a_grammar_a_cycle_ends_the_answer():
+    other = box(1, 2, 3, 5)
+    assert committed([9] * 8, [BOX, other, BOX, other]) == (BOX + other, Stop.REPETITION)
 
 
 @pytest.mark.parametrize(
     ("prompt", "units", "guard"),
     [
         ([9] * 8, [BOX, LABEL, BOX], True),
-        ([9] * 8, [BOX, box(1, 2, 3, 5), BOX], True),
+        ([9] * 8, [BOX, box(1, 2, 3, 5)], True),
         ([9] * 8, [BOX, POINT], True),
         ([9, 9, *BOX], [BOX], True),
         ([9] * 8, [BOX, BOX], False),
     ],
-    ids=["another label", "not adjacent", "box then point", "in the prompt", "no guard"],
+    ids=["another label", "another box", "box then point", "in the prompt", "no guard"],
 )
 def test_what_is_no_repeat(prompt, units, guard):
     assert committed(prompt, units, guard) == ([t for unit in units for t in unit], Stop.RUNNING)

@@ -30,7 +30,8 @@ def with_mlp_scaled(params, factor):
 
 
 def answer(locator, image=QUESTION[0], **options):
-    result = locator.ask(image, QUESTION[1], **SHORT | options)
+    """To a raw prompt, since a grammar would mend much of what an edit does."""
+    result = locator.ask(image, QUESTION[1].text, **SHORT | options)
     return result.token_ids, result.confidence
 
 

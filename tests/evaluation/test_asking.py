@@ -68,11 +68,11 @@ def test_the_papers_parser_loses_and_clamps_what_ours_keeps(tmp_path):
 def test_present_classes_or_all(tmp_path):
     dataset = on_disk(tmp_path, coco([(1, 1, CAT_BOX)], ["cat", "dog", "hen"]))
     model = Scripted(lambda prompt: CAT if ": cat" in prompt else "")
-    present = evaluate(model, dataset)
+    present = evaluate(model, dataset, ask_for="present")
     assert [prompt.classes for _, prompt, _ in model.asked] == [("cat",)]
     assert "not comparable with detectors'" in str(present).replace("\n  ", " ")
     model.asked.clear()
-    every = evaluate(model, dataset, ask_for="all", classes_per_query=2)
+    every = evaluate(model, dataset, classes_per_query=2)
     assert [prompt.classes for _, prompt, _ in model.asked] == [("cat", "dog"), ("hen",)] * 2
     assert (present.score, every.score) == (1, pytest.approx(2 / 3))
 
@@ -105,7 +105,7 @@ def test_what_cannot_be_answered_is_a_listed_miss(tmp_path):
     dataset = on_disk(tmp_path, content, ["3.png", "4.png"])
     (tmp_path / "2.png").write_text("no image")
     model = Scripted(lambda prompt: PromptError("Too long.") if "dog" in prompt else CAT)
-    metrics = evaluate(model, dataset).metrics
+    metrics = evaluate(model, dataset, ask_for="present").metrics
     assert [failure["id"] for failure in metrics["failed"]] == [1, 2, 3]
     assert metrics["classes"]["cat"]["strict"]["recall@0.5"] == pytest.approx(1 / 3)
     with pytest.raises(DatasetError, match="No sample could be answered"):
@@ -116,7 +116,7 @@ def test_truncated_and_repeating_answers_are_counted(tmp_path):
     dataset = on_disk(tmp_path, coco([(1, 1, CAT_BOX), (2, 2, CAT_BOX)]))
     again = CAT + CAT.removeprefix("<ref>cat</ref>")
     model = Scripted(lambda prompt: again if ": cat" in prompt else CAT, stop_reason="length")
-    counts = evaluate(model, dataset).metrics["counts"]
+    counts = evaluate(model, dataset, ask_for="present").metrics["counts"]
     assert (counts["truncated_answers"], counts["repeating_answers"]) == (2, 1)
 
 
@@ -124,7 +124,7 @@ def test_boxes_are_scaled_to_the_annotated_size(tmp_path):
     dataset = on_disk(tmp_path, coco([(1, 1, CAT_BOX)], images=1), size=(50, 30))
     evaluation = evaluate(Scripted(lambda _: CAT), dataset)
     assert evaluation.score == 1
-    assert "scaled to the latter (1.png)" in evaluation.metrics["notes"][-1]
+    assert "scaled to the latter (1.png)" in " ".join(evaluation.metrics["notes"])
 
 
 @pytest.mark.parametrize("orientation", range(2, 9))

@@ -117,7 +117,8 @@ def test_a_resumed_run_names_the_devices_of_its_earlier_answers(tmp_path):
     assert [each["device"] for each in record(tmp_path)["citation"]["earlier"]] == ["A100"]
 
 
-def test_the_recorded_command_repeats_a_scoring(tmp_path):
+def test_the_recorded_command_repeats_a_scoring(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     found = write_json(tmp_path / "no boxes.json", [])
     flags = "--annotations", "demo", "--predictions", found, "--subset", 4, "--subset-seed", 7
     assert command(tmp_path / "run", *flags)["counts"]["pictures"] == 4
@@ -136,7 +137,7 @@ def test_a_subset_follows_its_seed_and_grows_without_asking_twice(tmp_path):
     assert len(five) == 5 and taken(limit=5) != five != taken(subset=5, subset_seed=1)
     assert taken(replace(DATASET, samples=DATASET.samples[::-1]), subset=5) == five
     assert five < set(evaluate(more := model(), DATASET, tmp_path, subset=8).dataset.pictures)
-    assert len(more.asked) == 3
+    assert len(more.asked) == 3 * 2  # in two groups of classes
     with pytest.raises(OptionError, match="only one"):
         taken(subset=5, limit=5)
 

@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from PIL import Image
 
 from la_jax.evaluate import main
-from la_jax.evaluation import Evaluation, read_dataset, score
+from la_jax.evaluation import Evaluation, compare, read_dataset, score
 from la_jax.evaluation.diagnosis.verdicts import ERRORS
 from la_jax.evaluation.outcomes import Answer
 from la_jax.evaluation.report import gallery
@@ -160,3 +161,14 @@ def test_a_comparison_shows_the_images_that_changed_most(tmp_path, capsys, visit
     page = visit(tmp_path / "comparison.html")
     assert page.locator(".entry").evaluate_all(SHOWN) == ["3.png", "2.png"]
     assert "second: 1 class, 1 missed" in page.locator(".entry").first.inner_text()
+
+
+def test_the_labels_of_boxes_that_coincide_do_not_overprint(tmp_path, visit):
+    content = coco([(1, 1, THERE)], images=1)
+    wrong = results(*((1, 2, THERE, score) for score in (0.9, 0.8, 0.7)))
+    runs = scored(tmp_path, content, results((1, 1, THERE, 1))), scored(tmp_path, content, wrong)
+    compare(*runs, resamples=1).save(tmp_path)
+    labels = visit(tmp_path / "comparison.html").locator(".entry svg").last.locator("text").all()
+    places = sorted((at["y"], at["height"]) for at in (label.bounding_box() for label in labels))
+    assert len(places) >= 3
+    assert all(y + 0.8 * height <= below for (y, height), (below, _) in pairwise(places))

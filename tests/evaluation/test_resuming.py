@@ -18,6 +18,7 @@ from tests.evaluation.helpers import Scripted, refusal, write_json
 from tests.support import ROOT, read_jsonl
 
 DATASET = read_dataset("demo")
+GROUPS = 2  # of classes, for each image
 
 
 def model():
@@ -42,7 +43,7 @@ def test_a_file_cut_anywhere_resumes_with_only_the_rest(begun):
         path.write_bytes(whole[:cut])
         second = model()
         evaluate(second, DATASET, begun, limit=6)
-        assert len(second.asked) == 6 - whole[:cut].count(b"\n")
+        assert len(second.asked) == GROUPS * (6 - whole[:cut].count(b"\n"))
         assert answers(begun) == expected
 
 
@@ -57,7 +58,7 @@ def test_the_limit_may_change(begun):
     second = model()
     assert evaluate(second, DATASET, begun, limit=2).metrics["counts"]["pictures"] == 2
     evaluate(second, DATASET, begun, limit=8)
-    assert len(second.asked) == 2
+    assert len(second.asked) == GROUPS * 2
 
 
 def test_a_mended_image_is_tried_again_and_a_swapped_one_refused(tmp_path):
@@ -76,7 +77,7 @@ def test_nothing_else_is_mixed_in(begun, tmp_path, capsys):
     before = {path: path.read_bytes() for path in begun.iterdir()}
     flags = "--model", "missing", "--annotations", "demo", "--output", begun
     assert "mode hybrid, not slow" in refusal(capsys, *flags, "--mode", "slow")
-    assert "ask_for present, not all" in refusal(capsys, *flags, "--ask-for", "all")
+    assert "ask_for all, not present" in refusal(capsys, *flags, "--ask-for", "present")
     with pytest.raises(OutputError, match="another dataset"):
         evaluate(model(), DATASET.first(20), begun)
     other = model()
@@ -122,7 +123,7 @@ def test_a_full_disk_loses_nothing(begun, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     second = model()
     evaluate(second, DATASET, tmp_path / "full", limit=6)
-    assert 0 < len(second.asked) < 6 and answers(tmp_path / "full") == answers(begun)
+    assert 0 < len(second.asked) < GROUPS * 6 and answers(tmp_path / "full") == answers(begun)
 
 
 def test_a_run_resumes_with_another_number_of_processes(begun, tmp_path):

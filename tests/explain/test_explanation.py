@@ -79,13 +79,13 @@ def test_a_stray_sample_is_another_reason_to_fall_back(tuned_locator, query):
         tuned_locator.explain(scene, query, temperature=2.5, seed=seed, **options)
         for seed in range(200)
     )
-    step = next(step for each in sampled for step in each.steps if "not fit a box" in step.fallback)
+    step = next(step for each in sampled for step in each.steps if "does not fit" in step.fallback)
     assert step.text.startswith("<box>") and not step.text.endswith("</box>")
 
 
 def test_the_steps_that_the_guard_cut_are_listed(tuned_locator, query):
     stuttering = without_heads(tuned_locator, [(2, 0), (2, 2), (2, 5), (2, 7)])
-    each = (stuttering.explain(path, query) for path in sorted(SCENES.glob("1*.png")))
+    each = (stuttering.explain(path, str(query)) for path in sorted(SCENES.glob("1*.png")))
     explanation = next(one for one in each if one.result.stop_reason == "repetition")
     assert (explanation.steps[-1].kind, explanation.steps[-1].text) == ("dropped", "")
     assert "".join(step.text for step in explanation.steps) == explanation.result.answer

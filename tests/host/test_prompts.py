@@ -78,7 +78,7 @@ def test_classes_are_read_from_a_typed_detect_sentence():
 def test_long_class_lists_are_split_in_order():
     groups = prompts.detect_in_groups(iter("abcde"), 2)
     assert [group.classes for group in groups] == [("a", "b"), ("c", "d"), ("e",)]
-    assert prompts.detect_in_groups("one class", None) == (prompts.detect(["one class"]),)
+    assert [group.classes for group in prompts.detect_in_groups("a class", 9)] == [("a class",)]
     with pytest.raises(OptionError, match="classes_per_query"):
         prompts.detect_in_groups(["a"], 0)
 

@@ -139,8 +139,8 @@ def test_supervision_can_draw_it(parse):
     supervision = pytest.importorskip("supervision")
     result = parse(f"<ref>z</ref>{BOX}<ref>b</ref>{BOX}", prompts.detect(["a", "b"]))
     detections = result.to_supervision()
-    np.testing.assert_allclose(detections.xyxy, result.xyxy)
-    assert (detections.class_id.tolist(), list(detections["class_name"])) == ([2, 1], ["z", "b"])
+    np.testing.assert_allclose(detections.xyxy, result.xyxy[1:])
+    assert (detections.class_id.tolist(), list(detections["class_name"])) == ([1], ["b"])
     assert supervision.BoxAnnotator().annotate(np.zeros((477, 645, 3), np.uint8), detections).any()
     assert len(parse("").to_supervision()) == 0
 

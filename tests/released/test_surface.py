@@ -17,7 +17,11 @@ each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: pat
 VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 
 # A default that was replaced on purpose. The released value can still be given by name.
-REPLACED_DEFAULTS = {("pooling", "'consensus'"): "'replicated'"}
+REPLACED_DEFAULTS = {
+    ("pooling", "'consensus'"): "'replicated'",
+    ("learning_rate", "2e-05"): "None",
+    ("classes_per_query", "10"): "None",
+}
 
 
 @cache

@@ -109,7 +109,7 @@ def test_a_scene_goes_once_its_questions_have_started(exact_locator, monkeypatch
 @pytest.mark.parametrize(
     ("backend", "slots", "gigabytes", "size"),
     [
-        ("reference", 8192, 7.0, 3),  # photographs on a T4
+        ("reference", 8192, 7.0, 2),  # photographs on a T4
         ("reference", 512, 7.0, 16),
         ("cudnn", 8192, 23.8, 16),
         ("cudnn", 8192, 1.0, 0),

@@ -64,11 +64,7 @@ def test_scenes_and_streams_stand_for_their_images(exact_locator):
     scenes = [exact_locator.encode(path) for path in question(run)[0]]
     assert exact_locator.ask(scenes, run["prompt"], **keywords(run)).token_ids == run["token_ids"]
     streams = [io.BytesIO(path.read_bytes()) for path in question(run)[0]]
-    classes = ["green circle", "red square"]
-    found = exact_locator.detect(
-        streams, classes, classes_per_query=1, batch_size=1, **keywords(run)
-    )
-    assert found.answer.startswith(run["answer"]) and found.classes == tuple(classes)
+    assert exact_locator.ask(streams, run["prompt"], **keywords(run)).answer == run["answer"]
 
     def total(images):
         return exact_locator.score(images, run["prompt"], run["answer"], **keywords(run)).total

@@ -50,7 +50,21 @@ def test_an_object_larger_than_a_tile_is_found(tuned_locator):
     ImageDraw.Draw(image).ellipse(box, "#2a2")
     result = tuned_locator.detect(image, ["green circle"], tile=(280, 224))
     assert result.size == image.size
-    assert (np.abs(result.xyxy - box).max(axis=1) < 45).sum() == 1
+    assert len(result) == 1 and np.abs(result.xyxy - box).max() < 45
+
+
+@pytest.mark.parametrize("is_real", [True, False])
+def test_a_box_within_a_larger_one_stays_only_if_a_second_look_finds_it(some_result, is_real):
+    image, large, small = Image.new("1", (840, 672)), [60, 50, 780, 620], [100, 80, 200, 170]
+
+    def seeing(*boxes):
+        found = [Found(np.array(box, float), "a", 0.8, 0) for box in boxes]
+        return replace(some_result, image=image, **columns_of(found, ["a"]))
+
+    views = Tiling.of((280, 224), 0.25).views(*image.size)
+    results = [seeing(small), *[seeing()] * (len(views) - 2), seeing(large)]
+    joined = join(results, views, lambda _: seeing(small) if is_real else seeing())
+    assert joined.xyxy.tolist() == [small] * is_real + [large]
 
 
 @given(st.data(), st.sampled_from([0, 0.25, 0.5]))
@@ -64,7 +78,7 @@ def test_a_perfect_model_finds_an_object_of_any_size_once(some_result, data, ove
         part = np.clip(box, view.box[:2] * 2, view.box[2:] * 2).astype(float)
         found = [Found(part, "a", 0.5, 0)] if (part[2:] > part[:2]).all() else []
         results.append(replace(some_result, image=image, **columns_of(found, ["a"])))
-    assert join(results, views).xyxy.tolist() == [box]
+    assert join(results, views, look_at=None).xyxy.tolist() == [box]
 
 
 def test_a_bad_image_among_tiled_ones_fails_alone(tuned_locator):

@@ -11,7 +11,8 @@ from la_jax.checkpoints import open_checkpoint
 from la_jax.errors import DatasetError
 from la_jax.training import Recipe, read_training_set
 from la_jax.training.examples import can_teach, make_example
-from la_jax.training.validation import hold_out, validation_score
+from la_jax.training.split import hold_out
+from la_jax.training.validation import validate
 from tests.evaluation.helpers import Scripted, coco, write_json, write_jsonl
 
 TOKENIZER = open_checkpoint(demo.MODEL).tokenizer
@@ -185,4 +186,4 @@ def test_conversations_are_validated_by_their_answers(tmp_path, truth, answer, s
     records = [conversation(name, "Where?", written(truth)) for name in ("none.png", "03.png")]
     dataset = read_training_set(write_jsonl(tmp_path / "set.jsonl", records), "demo")
     model = Scripted({"Where?": written(answer)}.get)
-    assert validation_score(model, dataset, Recipe()) == pytest.approx(score)
+    assert validate(model, dataset, Recipe()).score == pytest.approx(score)

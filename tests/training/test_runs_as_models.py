@@ -76,7 +76,7 @@ def test_converting_a_run_merges_its_adapters(short, tmp_path):
 def test_a_run_is_written_as_a_peft_adapter(short, tmp_path):
     assert convert.main([str(short.run), str(tmp_path), "--layout", "peft"]) == 0
     settings = json.loads((tmp_path / "adapter_config.json").read_text())
-    assert settings["base_model_name_or_path"] == str(short.base)
+    assert (tmp_path.parent / settings["base_model_name_or_path"]).samefile(short.base)
     assert (settings["r"], settings["lora_alpha"]) == (2, 4)
     assert settings["modules_to_save"] == ["mlp1.0", "mlp1.1", "mlp1.3"]
     assert "vision_model.encoder.blocks.0.wqkv" in settings["target_modules"]

@@ -5,6 +5,7 @@ import random
 import signal
 import struct
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from tensorboardX.proto.event_pb2 import Event
 from la_jax import convert
 from la_jax.checkpoints import open_checkpoint
 from la_jax.checkpoints.finetuned import saved_steps
-from la_jax.training import Recipe, read_log, read_training_set, tower, train
+from la_jax.evaluation.outcomes import Outcome, Prediction
+from la_jax.training import Recipe, draw_shapes, read_log, read_training_set, tower, train
 from la_jax.training.learner import Learner
 from tests.support import lengthy
 from tests.training.helpers import IN_A_SAVE, IN_A_STEP, assert_same_run, finish, logged, start
@@ -22,15 +24,27 @@ from tests.training.helpers import IN_A_SAVE, IN_A_STEP, assert_same_run, finish
 
 @pytest.fixture
 def scored(short, command, monkeypatch):
-    """Runs `short` with a validation after each step, which takes its score from a list."""
+    """Runs `short` with a validation after each step, which takes its score from a list.
 
-    def run(scores, *flags):
-        def score(*_):
+    The paired test sees every object found from the score `found_from` up, and none below it.
+    """
+
+    def outcomes(dataset, finds_all):
+        return [
+            Outcome(tuple(Prediction(name, t.box, 1) for name in s.truth for t in s.truth[name]))
+            if finds_all
+            else Outcome()
+            for s in dataset.samples
+        ]
+
+    def run(scores, *flags, found_from=0):
+        def score(_, dataset, recipe):
             value = scores[len(logged("run", "validation"))]
-            return value() if callable(value) else value
+            value = value() if callable(value) else value
+            return SimpleNamespace(score=value, outcomes=outcomes(dataset, value >= found_from))
 
-        monkeypatch.setattr("la_jax.training.trainer.validation_score", score)
-        words = "--validation", short.dataset, "--validate-every", 1, "--output", "run"
+        monkeypatch.setattr("la_jax.training.trainer.validate", score)
+        words = "--validation", "demo", "--validate-every", 1, "--output", "run"
         return command(*short.words, *words, *flags)
 
     return run
@@ -74,7 +88,7 @@ def test_ctrl_c_in_python_saves_and_then_raises(short, tmp_path, monkeypatch):
 def test_the_best_is_kept_beside_the_latest_and_a_worse_model_is_told(short, scored):
     said = scored([0.5, 0.2, 0.3, 0.6, 0.8, 0.8, 0.1]).err
     assert "warning: The tuned model scores 0.100 in validation, and its base 0.500" in said
-    assert "Step 4 scored 0.800: for that one, give --model run/best" in said
+    assert "Step 4 scored 0.800, which may be chance. For that one, give --model run/best" in said
     assert "To use the tuned model" not in said
     assert_same_run("run", short.run)
     assert sorted(saved_steps(Path("run"), "best")) == [4]
@@ -84,6 +98,22 @@ def test_the_best_is_kept_beside_the_latest_and_a_worse_model_is_told(short, sco
     for path, pair in fourth.adapters.items():
         assert all(map(np.array_equal, best.adapters[path], pair))
     assert Image.open("run/curves.png").height > Image.open(short.run / "curves.png").height
+
+
+def test_the_folder_stands_for_the_best_if_the_latest_is_clearly_worse(short, scored, capsys):
+    said = scored([0.1, 0.2, 0.3, 0.6, 0.8, 0.7, 0.2], found_from=0.5).err
+    assert "clearly less than the 0.800 of step 4, so run stands for that step" in said
+    assert "step 6" in open_checkpoint("run/checkpoints/6").layout
+    assert convert.main(["run", "shipped", "--layout", "peft"]) == 0
+    assert "run stands for its step 4" in capsys.readouterr().err
+    shipped, fourth = map(open_checkpoint, ("shipped", short.run / "checkpoints/4"))
+    for path, (a, b) in fourth.adapters.items():
+        np.testing.assert_allclose(np.dot(*shipped.adapters[path][::-1]), b @ a, atol=1e-7)
+
+
+def test_a_setback_that_the_run_recovers_from_is_forgotten(scored):
+    scored([0.1, 0.8, 0.2, 0.2, 0.2, 0.2, 0.7], found_from=0.5)
+    assert "step 6" in open_checkpoint("run").layout
 
 
 def test_patience_stops_a_run_and_more_patience_goes_on(short, scored):
@@ -119,7 +149,8 @@ def test_a_dropped_validation_is_made_up_for_and_events_show_each_step_once(shor
 
 def test_scores_on_another_dataset_do_not_count_as_best(short, scored):
     scored([0.1, 0.9, 0.2, 0.2], "--patience", 2)
-    scored([0] * 4 + [0.3, 0.4, 0.1], "--patience", 2, "--validation", "demo")
+    other = draw_shapes("other", 3, seed=5)
+    scored([0] * 4 + [0.3, 0.4, 0.1], "--patience", 2, "--validation", other)
     assert sorted(saved_steps(Path("run"), "best")) == [5]
 
 

@@ -19,7 +19,7 @@ from la_jax.training.batches import Loader
 from la_jax.training.micro_batches import micro_batches
 from la_jax.training.objective import summed_loss
 from la_jax.training.sequence import NO_TARGET
-from la_jax.training.validation import validation_score, visual_prompt_score
+from la_jax.training.validation import validate, visual_prompt_score
 from tests.evaluation.helpers import Scripted, write_json, write_jsonl
 from tests.support import DATA, DEMO, SCENES, read_jsonl, slow
 from tests.training.conftest import write_tiny_model
@@ -140,7 +140,7 @@ def test_a_mixture_repeats_its_files_and_chooses_for_each(tmp_path):
 def test_validation_shows_what_training_does(tmp_path):
     records = record(ASKED, image="scenes/08.png"), record("Cat?", image=["scenes/01.png"] * 2)
     dataset, model = read(tmp_path, *records), Scripted(lambda _: ANSWER)
-    assert validation_score(model, dataset, Recipe()) == 1
+    assert validate(model, dataset, Recipe()).score == 1
     assert (len(model.asked[-1][0]), model.options["template"]) == (2, "worker")
     assert visual_prompt_score(model, dataset, Recipe()) is None
     assert visual_prompt_score(model, dataset, Recipe(visual_prompts=0.1)) == 1

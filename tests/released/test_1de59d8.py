@@ -1,0 +1,65 @@
+"""What release 1de59d8 stored still opens and resumes, though the defaults are others now."""
+
+import json
+import shutil
+
+import pytest
+
+from benchmarks.errors import relative_error
+from la_jax import demo
+from la_jax.__main__ import main
+from la_jax.checkpoints import open_checkpoint
+from la_jax.evaluation import compare, read_dataset
+from tests.released.test_e2e2c15 import EXACT_DEMO, assert_holds
+from tests.support import DATA, lengthy, read_jsonl
+
+STORED = DATA / "released" / "1de59d8"
+CLASSES = read_dataset("demo").classes
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    for folder, names in ("scenes", "*"), ("few", "0[0-6].png"):
+        (tmp_path / folder).mkdir()
+        for file in demo.SCENES.glob(names):
+            shutil.copy(file, tmp_path / folder)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_detect_resumes_and_names_the_classes_that_were_left_out(stored, capsys):
+    outputs = "--output", "detect/lines.jsonl", "--coco", "detect/labels.json"
+    assert (
+        main(["detect", "--model", "demo", "--input", "few", "--classes", *CLASSES, *outputs]) == 0
+    )
+    assert "6 images are done already" in capsys.readouterr().err
+    *kept, new = read_jsonl(stored / "detect/lines.jsonl")
+    assert_holds(kept, read_jsonl(STORED / "detect/lines.jsonl"))
+    assert any("unanswered" in line for line in kept) and "unanswered" not in new
+    for line in kept:
+        silent = [name for name in CLASSES if f"<ref>{name}</ref>" not in line["answer"]]
+        assert line.get("unanswered", []) == silent
+    assert not list(stored.rglob("*.bak"))
+
+
+def test_the_evaluation_run_resumes_with_its_own_settings(stored):
+    assert main(["evaluate", *EXACT_DEMO, "--limit", "10", "--output", "evaluation"]) == 0
+    lines = read_jsonl(stored / "evaluation/predictions.jsonl")
+    assert_holds(lines[:8], read_jsonl(STORED / "evaluation/predictions.jsonl"))
+    settings = json.loads((stored / "evaluation/metrics.json").read_text())["settings"]
+    assert (len(lines), settings["ask_for"], settings["classes_per_query"]) == (10, "present", None)
+    assert compare(STORED / "evaluation", "evaluation", resamples=2).pictures == 8
+
+
+def test_the_training_run_is_asked_as_it_was_trained(stored):
+    assert open_checkpoint("finetune").config.classes_per_query == 10
+
+
+@lengthy
+def test_the_training_run_resumes_with_its_own_rate_and_images(stored):
+    released = open_checkpoint("finetune/best").adapters
+    recipe = "--rank 2 --steps 4 --batch-size 2 --save-every 2 --validation scenes/instances.json"
+    assert main(["finetune", *EXACT_DEMO, *recipe.split(), "--output", "finetune"]) == 0
+    resumed = open_checkpoint("finetune/checkpoints/4").adapters
+    assert max(relative_error(resumed[path][1], b) for path, (_, b) in released.items()) < 1e-2
