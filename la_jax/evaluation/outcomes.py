@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from la_jax.data.dataset import Sample
 from la_jax.data.readers import fields
 from la_jax.errors import DatasetError
-from la_jax.files.paths import without_folders
+from la_jax.files.paths import public_name, without_folders
 from la_jax.filters import Filters
 from la_jax.prompts import label_key
 
@@ -70,7 +70,7 @@ class Outcome:
             "version": VERSION,
             "run": run,
             "id": sample.id,
-            "image": sample.file_name,
+            "image": public_name(sample.file_name),
             "predictions": predictions,
             "answers": [answer._asdict() for answer in self.answers],
             "seconds": round(self.seconds, 6),

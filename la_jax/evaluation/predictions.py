@@ -13,6 +13,7 @@ from la_jax.data.readers.lines import paper_file_name, paper_sample
 from la_jax.errors import DatasetError
 from la_jax.evaluation.outcomes import Answer, Outcome, Prediction, prediction_of, unanswered_in
 from la_jax.evaluation.results_file import read_results
+from la_jax.files.paths import public_name
 from la_jax.processing.frames import frame_name
 
 _REMEDY = "Mend those, or give the annotations that the predictions were made for."
@@ -51,7 +52,8 @@ def _read_run(records: Records, dataset: Dataset, problems: Findings) -> dict[in
             position = dataset.positions.get(fields.key(record.get("id")))
             if position is None:
                 raise Invalid("id names no annotated image")
-            if record.get("image") != dataset.samples[position].file_name:
+            name = dataset.samples[position].file_name
+            if public_name(str(record.get("image"))) != public_name(name):
                 raise Invalid("the annotations have another image under this id")
             found[position] = outcome
     return found

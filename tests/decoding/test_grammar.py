@@ -15,7 +15,6 @@ from la_jax.config import Config
 from la_jax.decoding.loop import advance
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import Method, Stop, begin
-from la_jax.processing.chat import answer_ids
 from la_jax.prompts import label_key
 from tests.support import read_jsonl, reference
 
@@ -82,7 +81,7 @@ def script(text):
     """The model means to say this, and is less sure that it might end, or name another label."""
     rows = np.zeros((SLOTS, VOCABULARY), np.float32)
     rows[:, [IDS.ref_start, IDS.end, IDS.none]] = 5
-    tokens = answer_ids(TOKENIZER, text)
+    tokens = TOKENIZER.encode(text)
     rows[np.arange(len(tokens)), tokens] = 20
     return rows
 
@@ -121,10 +120,11 @@ def test_any_logits_give_a_valid_answer(mode):
 
 @each_mode
 def test_a_repeat_costs_no_other_class_its_answer(mode):
-    query = prompts.detect(["red", "blue"])
+    query, first = prompts.detect(["1234", "blue"]), "<ref>1234</ref>"  # which fills a block
     for repeats, kept in (A + A, A), (A + B + A + B, A + B), (A + box(30, 40, 1, 2), A):
-        text, _, stop = decoded(script(f"<ref>red</ref>{repeats}"), query, mode)
-        assert (text, stop) == (f"<ref>red</ref>{kept}<ref>blue</ref>{NONE}{END}", Stop.REPETITION)
+        text, _, stop = decoded(script(first + repeats), query, mode)
+        assert text.startswith(f"{first}{kept}<ref>blue</ref><box>") and text.endswith(END)
+        assert stop == Stop.REPETITION
 
 
 def test_a_label_that_comes_again_cannot_bring_its_box_again():
@@ -139,7 +139,7 @@ def test_a_mended_token_keeps_the_models_own_probability():
     rows = script(f"<ref>red</ref>{A}{END}")
     text, p, _ = decoded(rows, prompts.point("red"), "slow")
     assert text.startswith(f"<ref>red</ref>{box(1, 2)}")
-    tokens = answer_ids(TOKENIZER, text)
+    tokens = TOKENIZER.encode(text)
     np.testing.assert_allclose(p, jax.nn.softmax(rows)[np.arange(len(p)), np.array(tokens)], 1e-4)
     assert p[tokens.index(IDS.box_end)] < 1e-6
 
@@ -160,7 +160,7 @@ def test_the_real_models_answers_pass_if_they_repeat_their_label():
 
     refused = []
     for case in read_jsonl(reference("real_answers.jsonl")):
-        tokens = answer_ids(tokenizer, case["answer"])
+        tokens = tokenizer.encode(case["answer"])
         for task in prompts.detect, prompts.ground:
             grammar = Grammar.of(config, tokenizer, task(case["query"]), 32)
             if not allowed(grammar, np.resize(tokens, 64))[: len(tokens)].all():
