@@ -124,6 +124,8 @@ def _check_attention(plan: Plan) -> None:
 def _first_image(plan: Plan) -> Frame | None:
     """A lone input is tried at once, and so is the first if none exists. Only an image is kept."""
     first, is_alone = plan.sources[0], len(plan.sources) == 1
+    if plan.sources.arriving:
+        return None
     if is_alone and (plan.is_one_image or plan.attention):
         return next(plan.reading.frames(first))
     if (is_alone and first.is_named and first.path.is_file()) or not any(

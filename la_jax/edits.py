@@ -7,17 +7,25 @@ using it, whether that code has been patched or is being intercepted.
 import argparse
 import inspect
 import sys
+from collections import deque
 from collections.abc import Iterator, Mapping
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from functools import cached_property, partial
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
 from flax.linen import module as linen
 
-from la_jax import shipped
-
 _CONTAINERS = (dict, list, set)
+# Those that the model is written in, which are known by name, wherever they are installed.
+_LIBRARIES = {"jax", "jaxlib", "jaxtyping", "flax", "optax", "einops", "numpy", "ml_dtypes"}
 
 
 class _Namespace(NamedTuple):
@@ -31,9 +39,10 @@ class _Namespace(NamedTuple):
 _watched: dict[str, _Namespace] = {}
 
 
-def watch(*modules: ModuleType) -> None:
-    """Take the present content of these modules, and of their classes, as the unpatched one."""
-    for module in modules:
+def watch(package: str, *libraries: ModuleType) -> None:
+    """Take the present content of a package's modules and classes as the unpatched one."""
+    own = [module for name, module in [*sys.modules.items()] if name.startswith(f"{package}.")]
+    for module in *own, *libraries:
         members = vars(module).values()
         classes = [c for c in members if isinstance(c, type) and c.__module__ == module.__name__]
         owners: list[ModuleType | type] = [module, *classes]
@@ -56,9 +65,18 @@ def patches() -> list[Any]:
     return found
 
 
-def is_edited() -> bool:
-    """Whether the model's code differs from the shipped one, in its files or by a patch."""
-    return shipped.IS_EDITED or bool(patches())
+def library_functions() -> list[tuple[str, str]] | None:
+    """What each watched name of a library meant at first. None if one was patched even then."""
+    found = [
+        (name, str(getattr(value, "__module__", "")), str(getattr(value, "__name__", "")))
+        for owner, values, _ in _watched.values()
+        if isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] in _LIBRARIES
+        for name, value in values.items()
+        if callable(value)
+    ]
+    if any(_is_users(module) or module == "unittest.mock" for _, module, _ in found):
+        return None
+    return [(name, own_name) for name, _, own_name in found]
 
 
 def missed_by_patches() -> list[tuple[str, str]]:
@@ -131,7 +149,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 def _read_by(value: Any, is_root: bool) -> Iterator[Any]:
     if isinstance(value, FunctionType):
         if is_root or not _is_library(value.__globals__.get("__name__")):
-            yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
+            yield from (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value))
             yield from (cell.cell_contents for cell in value.__closure__ or () if _is_set(cell))
             names = list(_names_in(value.__code__))
             for each in map(value.__globals__.get, names):
@@ -144,20 +162,28 @@ def _read_by(value: Any, is_root: bool) -> Iterator[Any]:
             yield from (v for name, v in vars(value).items() if _is_content(name, v))
     elif isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
+    elif isinstance(value, staticmethod | classmethod):
+        yield value.__func__
+    elif isinstance(value, property):
+        yield value.fget
+    elif isinstance(value, cached_property):
+        yield value.func
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, dict):
         yield from (*value.keys(), *value.values())
-    elif isinstance(value, list | tuple | set | frozenset):
+    elif isinstance(value, list | tuple | set | frozenset | deque):
         yield from value
     elif isinstance(value, np.ndarray):
         yield hash(value.tobytes())
-    elif isinstance(value, SimpleNamespace | argparse.Namespace) or _is_users(
-        type(value).__module__
-    ):
-        yield from (type(value), getattr(value, "__dict__", None))
     elif callable(value):  # such as a jitted function
         yield inspect.getattr_static(value, "__wrapped__", None)
+    is_namespace = isinstance(value, SimpleNamespace | argparse.Namespace)
+    if not isinstance(value, type) and (is_namespace or _is_users(type(value).__module__)):
+        yield from (type(value), getattr(value, "__dict__", None))
+        members = (member for base in type(value).__mro__ for member in vars(base).values())
+        slots = (member for member in members if isinstance(member, MemberDescriptorType))
+        yield from (getattr(value, slot.__name__, None) for slot in slots)
 
 
 def _is_content(name: str, value: Any) -> bool:
@@ -175,8 +201,8 @@ def _is_users(module: str) -> bool:
 
 def _is_library(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
+    if package in _LIBRARIES or package in sys.stdlib_module_names:
+        return True
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    installed = "site-packages" in file or "dist-packages" in file
-    return package in sys.stdlib_module_names or (
-        installed and package not in ("la_jax", "__main__")
-    )
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return is_installed and package not in ("la_jax", "__main__")

@@ -17,9 +17,6 @@ class ImageError(LaJaxError):
     """An image that cannot be read, or is past a limit."""
 
 
-PictureError = ImageError  # its released name
-
-
 class PromptError(LaJaxError):
     """A query that is empty, or does not fit the context."""
 

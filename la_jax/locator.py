@@ -1,8 +1,9 @@
 """The object that users hold: a loaded model that answers questions about images."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,31 +11,27 @@ import jax
 
 from la_jax import prompts
 from la_jax.config import DEFAULT_MODEL, Config, Options, Precision, Template
-from la_jax.errors import EditError, LaJaxError, OptionError, or_raise
+from la_jax.errors import EditError, OptionError, or_raise
+from la_jax.feeds import polled
 from la_jax.loading import Source, open_model, place
 from la_jax.model.composite import LocateAnything
 from la_jax.ops.devices import Devices, describe, find_devices, refuse_forked_child
 from la_jax.ops.weights import Params
 from la_jax.processing.images import ImageLike, path_of, read_image
-from la_jax.processing.tiles import Tiling
 from la_jax.processing.tokenizer import Tokenizer
 from la_jax.processing.visual_prompts import VisualPrompt
 from la_jax.prompts import Prompt
 from la_jax.result import Result, merge_results
-from la_jax.runtime.answering import answer_all
 from la_jax.runtime.definition import Definition, Interceptor, refuse_outer_interceptors
 from la_jax.runtime.engine import Engine
 from la_jax.runtime.hooks.wiring import Hook
 from la_jax.runtime.identity import model_digest
-from la_jax.runtime.keywords import ONE_IMAGE, for_one_answer, refuse_visual_prompt, split_options
-from la_jax.runtime.requests import Images, Item, ready_alone, with_visual_prompt
+from la_jax.runtime.requests import Images, Item, Requests, only_image, refuse_visual_prompt
 from la_jax.runtime.scene import Scene
+from la_jax.runtime.scheduler import Answer, BackgroundScheduler, Scheduler, Tag
 from la_jax.runtime.scoring import AnswerLike, Score, force_answer, forced_ids
 from la_jax.runtime.settings import keep_compiled_programs
-from la_jax.runtime.several import as_list, only_image
-from la_jax.runtime.sizing import batch_size_for
 from la_jax.runtime.snapshot import Snapshot, frozen_copy, shared_mesh
-from la_jax.runtime.tiled import answer_in_tiles
 
 if TYPE_CHECKING:
     from la_jax.explain import Explanation
@@ -70,6 +67,7 @@ class Locator:
             params = jax.device_put(params, devices[0])
         self._build(Definition.of(model_class(config)), params, tokenizer, devices)
         self._config, self.files = config, ()
+        self._background = BackgroundScheduler(self._engine.devices)  # derived Locators share it
 
     @classmethod
     def load(
@@ -166,9 +164,17 @@ class Locator:
         """The names that `with_hooks` takes."""
         return self._current_engine().activation_names()
 
+    @property
+    def hook_patterns(self) -> list[str]:
+        return [pattern for pattern, _ in self._engine.definition.hooks.pairs]
+
+    def digest(self, options: Options) -> str:
+        """What la_jax's stored runs know this model by."""
+        return model_digest(self._current_engine(), self.files, options)
+
     def encode(self, image: ImageLike | Scene, template: Template = "jinja") -> Scene:
         """Do all the work that depends on the image alone, once for any number of questions."""
-        engine, image = self._current_engine(), only_image(image, ONE_IMAGE)
+        engine, image = self._current_engine(), only_image(image)
         if isinstance(image, Scene):
             return engine.adopt(image, template)
         patches = engine.patches_of(read_image(image), path_of(image))
@@ -183,30 +189,53 @@ class Locator:
         """
         return or_raise(next(self.ask_many([(image, prompt)], **options)))
 
+    def submit(self, image: Images, prompt: Prompt, **options: Any) -> Future[Result]:
+        """`ask` in the background. Requests from all threads share batches, whatever their options.
+
+        The future can be cancelled at any time, also while it runs.
+        """
+        request = Requests(self._current_engine(), options).of_item(0, (image, prompt))
+        return self._background.submit(request)
+
+    def stream(self, image: Images, prompt: Prompt, **options: Any) -> Iterator[Result]:
+        """`ask`, with the result so far after each box or point. The last one is whole."""
+        request = Requests(self._current_engine(), options).make(image, prompt)
+        return Scheduler(request.engine.devices).stream(request)
+
     def ask_many(
-        self,
-        pairs: Iterable[Item],
-        batch_size: int | None = None,
-        *,
-        tile: int | tuple[int, int] | None = None,
-        tile_overlap: float | None = None,
-        **options: Any,
-    ) -> Iterator[Result | LaJaxError]:
-        """Answer each (image, prompt), lazily and in order. A bad one yields its error.
+        self, pairs: Iterable[Item], batch_size: int | None = None, **options: Any
+    ) -> Iterator[Answer]:
+        """Answer each (image, prompt) as it arrives, and in order. A bad one yields its error.
 
         Neighbours with the same image share its encoding. Sampling depends on the seed and on an
         item's index: its place here, or a third element if it has one. With `tile`, which is a
         width and a height, each image is searched in tiles of that size.
         """
-        engine, tiling = self._current_engine(), Tiling.of(tile, tile_overlap)
-        settings, visual = split_options(options, tile)
-        size = None if batch_size is None else batch_size_for(engine, batch_size)
+        requests = Requests(self._current_engine(), options)
+        scheduler = Scheduler(requests.engine.devices, batch_size)
+        groups: Iterable[Any] = ((n, [requests.of_item(n, item)]) for n, item in enumerate(pairs))
+        if not isinstance(pairs, Collection):  # it may wait, as on a queue or a camera
+            groups = polled(groups, ahead=scheduler.most)
+        return (answer for _, (answer,) in scheduler.in_order(groups, bool(requests.tiling)))
 
-        def ask(items: Iterable[Item]) -> Iterator[Result | LaJaxError]:
-            answers = answer_all(engine, with_visual_prompt(engine, items, visual), settings, size)
-            return (each if isinstance(each, LaJaxError) else each.result for each in answers)
+    def ask_groups(
+        self,
+        groups: Iterable[tuple[Tag, Sequence[Item]] | None],
+        batch_size: int | None = None,
+        *,
+        repeatable: bool = False,
+        **options: Any,
+    ) -> Iterator[tuple[Tag, list[Answer]]]:
+        """`ask_many` for la_jax's own jobs: each group's tag comes back with its items' answers.
 
-        return ask(pairs) if tiling is None else answer_in_tiles(ask, pairs, tiling)
+        `groups` is read on this thread, so it must not wait, but give None. A batch's rounding
+        depends on what else is in it, so on a CPU `repeatable` groups share none by default.
+        """
+        requests = Requests(self._current_engine(), options)
+        made = (g and (g[0], [*map(requests.of_item, count(), g[1])]) for g in groups)
+        one_by_one = repeatable and batch_size is None and requests.engine.is_on_cpu
+        scheduler = Scheduler(requests.engine.devices, batch_size)
+        return scheduler.in_order(made, bool(requests.tiling), one_by_one)
 
     def detect(
         self,
@@ -259,14 +288,14 @@ class Locator:
     def score(self, image: Images, prompt: Prompt, answer: AnswerLike, **options: Any) -> Score:
         """How likely the model finds an answer, given as text, token ids or a `Result`."""
         engine = self._current_engine()
-        settings, visual = for_one_answer("score", prompt, options)
-        token_ids, query = forced_ids(engine, answer), None
-        if visual or as_list(image)[1:]:
-            items = with_visual_prompt(engine, [(image, prompt)], visual)
-            scene, prompt, query = ready_alone(engine, items, settings)
+        request = Requests.for_one_answer("score", engine, options).make(image, prompt)
+        answer_ids, template = forced_ids(engine, answer), request.options.template
+        tokens = request.prompt_tokens(first := request.read())
+        if isinstance(first, Scene):
+            scene = engine.adopt(first, template)
         else:
-            scene = self.encode(as_list(image)[0], settings.template)
-        return force_answer(engine, scene, prompt, token_ids, settings, query).score
+            scene = engine.encode(first, template, engine.devices[0])
+        return force_answer(engine, scene, request.query, answer_ids, request.options, tokens).score
 
     def explain(
         self,
@@ -280,7 +309,9 @@ class Locator:
         from la_jax.explain import Explanation  # only here, for a quicker start
 
         refuse_visual_prompt(options)
-        engine, (settings, _) = self._current_engine(), for_one_answer("explain", prompt, options)
+        engine = self._current_engine()
+        settings = Requests.for_one_answer("explain", engine, options).options
+        prompts.check_prompt(prompt)
         token_ids = None if answer is None else forced_ids(engine, answer)
         scene = self.encode(image, settings.template)
         explanation = Explanation(engine, scene, prompt, settings, token_ids)
@@ -306,9 +337,10 @@ class Locator:
         # A stream can be read only once.
         read = (read_image(each) if hasattr(each, "read") else each for each in images)
         alone = (only_image(each, "One prompt with several images is for ask.") for each in read)
-        items = ((each, query, index) for each in alone for index, query in enumerate(queries))
-        answers, results = map(or_raise, self.ask_many(items, **options)), []
-        while own := list(islice(answers, len(queries))):
+        groups = ((None, [(each, query) for query in queries]) for each in alone)
+        results = []
+        for _, answers in self.ask_groups(groups, **options):
+            own = list(map(or_raise, answers))
             results.append(merge_results(own, classes if own[0].classes else ()))
         return results if is_list else results[0]
 
@@ -317,16 +349,6 @@ class Locator:
         refuse_outer_interceptors()
         self._engine = engine = self._engine.up_to_date(self._params)
         return engine
-
-    def _is_on_cpu(self) -> bool:
-        return self._engine.is_on_cpu
-
-    def _digest(self, options: Options) -> str:
-        """What stored answers know this model by."""
-        return model_digest(self._current_engine(), self.files, options)
-
-    def _hook_patterns(self) -> list[str]:
-        return [pattern for pattern, _ in self._engine.definition.hooks.pairs]
 
     def _build(
         self, definition: Definition, params: Params, tokenizer: Tokenizer, devices: Devices

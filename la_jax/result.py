@@ -47,7 +47,7 @@ class Result:
     answer: str
     token_ids: list[int]
     steps: int  # forward passes of the language model
-    stop_reason: str  # "end", "length" or "repetition"
+    stop_reason: str  # "end", "length" or "repetition"; in a stream, "running" until the last
     timings: dict[str, float]  # seconds
     path: str | None
     image: Image.Image

@@ -9,7 +9,6 @@ from tests.support import IS_SLOW, ROOT
 # Tests neither read nor fill the user's compilation cache, but share one among themselves.
 _CACHE = os.environ.get("LA_JAX_CACHE") or str(ROOT / ".la_jax_cache")
 _SHORTCUTS = {
-    # Unbounded, because under a bound JAX lists every entry each time that it adds one.
     "JAX_COMPILATION_CACHE_DIR": f"{_CACHE}/tests",
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.02",
 }

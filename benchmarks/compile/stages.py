@@ -22,7 +22,7 @@ from la_jax.ops import cudnn
 from la_jax.ops.devices import choose_backends, describe
 from la_jax.ops.weights import Packed, Params, unpack
 from la_jax.processing.patches import to_patches, to_pixels
-from la_jax.runtime.sizing import cache_bytes, size_that_fits
+from la_jax.runtime.batch import cache_bytes, size_that_fits
 
 
 class Stage(NamedTuple):

@@ -15,7 +15,7 @@ from la_jax.locator import Locator
 from la_jax.processing.images import ImageLike
 from la_jax.prompts import Prompt
 from la_jax.result import Result
-from la_jax.runtime.keywords import refuse_visual_prompt
+from la_jax.runtime.requests import refuse_visual_prompt
 from la_jax.runtime.scene import Scene
 from la_jax.runtime.scoring import AnswerLike
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from la_jax import __version__, edits
+from la_jax import edits, source
 from la_jax.config import Config, precision_of
 from la_jax.files.sizes import in_bytes
 from la_jax.formats import Format
@@ -26,10 +26,10 @@ _VARIABLES = (
 
 def describe_system() -> dict[str, str]:
     """It starts no device, so it can be told even where that fails."""
-    edited = ", with edited model code" if edits.is_edited() else ""
+    edited = ", patched" if edits.patches() else ""
     variables = " ".join(f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ)
     return {
-        "la-jax": f"{__version__}{edited}, on Python {platform.python_version()}",
+        "la-jax": f"{source.stamp()}{edited}, on Python {platform.python_version()}",
         "with": ", ".join(filter(None, map(_version, (*_LIBRARIES, *_PLUGINS)))),
         "system": f"{platform.system()} {platform.machine()}, {_processor()}, {cores()} threads",
         **({"set": variables} if variables else {}),

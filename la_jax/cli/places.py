@@ -1,21 +1,27 @@
 """The flags that say which files the detect command reads and writes."""
 
 import argparse
+import codecs
+import io
+import itertools
 import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from la_jax import demo
 from la_jax.cli.flags import count
 from la_jax.detection.drawings import drawing_paths
-from la_jax.detection.sources import Reading, Source, relative_to
+from la_jax.detection.sources import Reading, Source, Sources
 from la_jax.errors import OptionError, OutputError
+from la_jax.feeds import polled
 from la_jax.files import check_writable
-from la_jax.processing.folders import SUFFIXES, find_images
+from la_jax.processing.folders import SUFFIXES
 from la_jax.processing.video import WRITTEN_SUFFIXES, is_video
 
+_PATHS_AHEAD = 4096
 _STDOUT = ("-", "/dev/stdout")
 _PATH_FLAGS = "input", "output", "annotated", "coco", "yolo", "attention"
 
@@ -59,11 +65,10 @@ def read_places(args: argparse.Namespace) -> dict[str, Any]:
         value = getattr(args, flag)
         if "" in (value if isinstance(value, list) else [value]):
             raise OptionError(f"--{flag} is empty: give it a path.")
-    sources, reading = (
-        _sources(args.input or [demo.SAMPLE]),
-        Reading(args.all_frames, args.every, args.allow_truncated),
-    )
-    if args.every > 1 and not any(map(reading.has_frames, sources)):
+    # Those files are named from the folder that holds all the inputs.
+    sources = _sources(args.input or [demo.SAMPLE], args.annotated or args.yolo or args.attention)
+    reading = Reading(args.all_frames, args.every, args.allow_truncated)
+    if args.every > 1 and not (sources.arriving or any(map(reading.has_frames, sources))):
         raise OptionError("--every chooses among frames: give a video, or --all-frames.")
     files = {
         flag: getattr(args, flag) and Path(getattr(args, flag))
@@ -104,27 +109,35 @@ def check_distinct(outputs: list[Path], inputs: Iterable[Path]) -> None:
         written.add(identity)
 
 
-def _sources(given: list[str]) -> list[Source]:
-    listed = (
-        _from_stdin() if path == "-" and not Path(path).exists() else [path] for path in given
-    )
-    inputs = [demo.resolve(path, demo.SAMPLE) for paths in listed for path in paths]
-    paths, named = find_images(inputs), set(inputs)
-    folders = {path if os.path.isdir(path) else path.parent for path in inputs}  # noqa: PTH112
-    root = os.path.commonpath([os.path.abspath(folder) for folder in folders])  # noqa: PTH100
-    by_name: dict[str, Path] = {}  # a file that is given twice, however it is spelled, counts once
-    for name, path in zip(relative_to(root, paths), paths, strict=True):
-        by_name.setdefault(name, path)
-    return [Source(path, name, path in named) for name, path in by_name.items()]
-
-
-def _from_stdin() -> list[str]:
-    """One on each line, or separated by zero bytes as `find -print0` gives them."""
-    data = sys.stdin.buffer.read() if sys.stdin else b""
-    lines = data.split(b"\0") if b"\0" in data else data.removeprefix(b"\xef\xbb\xbf").splitlines()
-    if not (paths := [os.fsdecode(line) for line in lines if line.strip()]):
+def _sources(given: list[str], needs_all: bool) -> Sources:
+    """The paths on stdin are taken as they come, unless the job `needs_all` before it starts."""
+    if "-" not in given or Path("-").exists():
+        return Sources(given)
+    place, listed = given.index("-"), []
+    before, after = given[:place], [path for path in given[place:] if path != "-"]
+    arriving = polled(_from_stdin(), ahead=_PATHS_AHEAD)
+    for path in arriving:
+        if path is not None:
+            listed.append(path)
+        elif listed and not needs_all:
+            sources = Sources([*before, *listed])
+            sources.arriving = itertools.chain(arriving, after)
+            return sources
+    if not listed:
         raise OptionError("--input - found no paths on stdin: give one on each line.")
-    return paths
+    return Sources([*before, *listed, *after])
+
+
+def _from_stdin() -> Iterator[str]:
+    """One on each line, or separated by zero bytes as `find -print0` gives them."""
+    # Unbuffered, since Python cannot end while a thread waits on a buffer.
+    stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if sys.stdin else io.BytesIO()
+    rest, has_zeros = b"", False
+    for data in itertools.chain(iter(lambda: stream.read(2**16), b""), [None]):
+        has_zeros |= b"\0" in (data or b"")
+        *lines, rest = re.split(b"\0" if has_zeros else b"[\r\n]", rest + (data or b""))
+        for line in filter(bytes.strip, lines if data else [rest]):
+            yield os.fsdecode(line.removeprefix(codecs.BOM_UTF8))
 
 
 def _annotated(given: str, sources: list[Source]) -> tuple[Path, list[Path]]:

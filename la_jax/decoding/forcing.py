@@ -17,7 +17,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from la_jax.config import TokenIds
 from la_jax.decoding import rules, steps
 from la_jax.decoding.grammar import Parse
 from la_jax.decoding.loop import step_of
@@ -29,9 +28,9 @@ from la_jax.model.qwen2 import KVCache
 from la_jax.modes import Mode
 from la_jax.ops.hook_points import reading
 from la_jax.ops.masks import causal, padding_unless
-from la_jax.ops.pins import source_digest
+from la_jax.source import functions_digest
 
-PIN = "a95e76f7d4fd9b19"  # of the steps that this file agrees with
+PIN = "b5366d53c72d773c"  # of the steps that this file agrees with
 
 _BLOCKS_AT_ONCE = 8  # whose logits exist at a time, or as many tokens' as they have
 
@@ -60,7 +59,7 @@ def takes_blocks(mode: Mode) -> bool:
             "use a mode with token_step, block_step or verified_step."
         )
     feeding = steps.uncached_inputs, steps.uncached_and_block_inputs, steps.commit_of_block
-    if (found := source_digest((*known, *feeding))) != PIN:
+    if (found := functions_digest((*known, *feeding))) != PIN:
         raise EditError(
             "The decoding steps were changed, so a forced answer may not follow them: "
             f"make decoding/forcing.py agree with them, and set its PIN to {found}."
@@ -121,13 +120,6 @@ def force(
     return _walk(method, answer, singly, starts, blocks), after.cache
 
 
-def unit_length(tokens: Any, ids: TokenIds) -> Any:
-    """How many of six tokens, in JAX or NumPy, belong to the box or label that the first is in."""
-    closes = (tokens == ids.box_end) | (tokens == ids.ref_end) | (tokens == ids.end)
-    opens = (tokens == ids.box_start) | (tokens == ids.ref_start) | (tokens == ids.end)
-    return 1 + ((closes[:-1] | opens[1:]).cumsum() == 0).sum()
-
-
 def _parses(state: State, answer: Array) -> Parse | None:
     """Where the grammar stands before each token."""
     if state.guard is None:
@@ -145,7 +137,7 @@ def _read_block(
         lax.stop_gradient(logits), state, jnp.full(BLOCK, length), jnp.full(BLOCK, True), sampling
     )
     p, own = jax.nn.softmax(scores), steps.commit_of_block(method, state, scores, picks)
-    given = jnp.where(is_left & (index < unit_length(wanted, ids)), wanted, ids.null)
+    given = jnp.where(is_left & (index < rules.unit_length(wanted, ids)), wanted, ids.null)
     if fallback:
         in_doubt = rules.doubtful(*rules.likeliest(p, 4), ids, fallback)
         is_corner = (wanted[0] == ids.box_start) & rules.is_coordinate(wanted, ids)

@@ -31,7 +31,8 @@ def advance(
 ) -> State:
     """Step until an answer finishes, the cache is full, or `max_steps` are taken.
 
-    In a batch, every field of `state` has a leading axis, and finished answers stay as they are.
+    In a batch, every field of `sampling` and `state` has a leading axis. Finished answers stay
+    as they are.
     """
     running = state.running
 
@@ -41,10 +42,11 @@ def advance(
         return unchanged & has_room(state) & (taken < max_steps)
 
     def repeat(step: steps.Step, condition: Callable[[Carry], Array], carry: Carry) -> Carry:
-        def one(state: State) -> State:
-            return take_step(step, model.bind({"params": params}), method, sampling, state)
+        def one(sampling: Sampling, old: State) -> State:
+            new = take_step(step, model.bind({"params": params}), method, sampling, old)
+            return _unless_finished(new, old) if running.ndim else new
 
-        each = jax.vmap(partial(_unless_finished, one)) if running.ndim else one
+        each = partial(jax.vmap(one) if running.ndim else one, sampling)
         return lax.while_loop(condition, lambda carry: (each(carry[0]), carry[1] + 1), carry)
 
     def in_turns(carry: Carry) -> Carry:
@@ -89,8 +91,7 @@ def _fell_back(state: State) -> Array:
     return ~state.in_blocks & (state.cached == state.length - 1)
 
 
-def _unless_finished(step: Callable[[State], State], old: State) -> State:
-    new = step(old)
+def _unless_finished(new: State, old: State) -> State:
     # A finished answer no longer needs its cache, and selecting one would copy it.
     keep = partial(jnp.where, old.running)
     return jax.tree.map(keep, new.updated(cache=()), old.updated(cache=())).updated(cache=new.cache)

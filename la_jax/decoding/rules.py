@@ -1,8 +1,10 @@
 """Parallel Box Decoding's rules: from a block's six distributions to the tokens to commit."""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -102,6 +104,20 @@ def commit_token(token: Int[Array, ""], ids: TokenIds, *, falls_back: bool) -> C
     in_box = closes | is_coordinate(token, ids) | is_none(token, ids)
     ends = ~in_box if falls_back else token == ids.end
     return Commit(jnp.full(6, token), jnp.int32(1), ends, in_blocks=closes & falls_back)
+
+
+def unit_length(tokens: Any, ids: TokenIds) -> Any:
+    """How many of six tokens, in JAX or NumPy, a block is taught: up to a box's or label's end."""
+    closes = (tokens == ids.box_end) | (tokens == ids.ref_end) | (tokens == ids.end)
+    return 1 + ((closes[:-1] | (tokens[1:] == ids.end)).cumsum() == 0).sum()
+
+
+def units(answer: Sequence[int], ids: TokenIds, start: int = 0) -> Iterator[range]:
+    """The places in a known answer that each block should give."""
+    padded = np.array([*answer, *[ids.end] * 6])
+    while start < len(answer):
+        yield (unit := range(start, start + int(unit_length(padded[start : start + 6], ids))))
+        start = unit.stop
 
 
 def likeliest(p: Float[Array, "tokens vocabulary"], k: int) -> tuple[Array, Array]:

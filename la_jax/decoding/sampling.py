@@ -1,6 +1,7 @@
 """The repetition penalty, the sampling filters, and picking a token.
 
-The settings are traced, so changing one compiles nothing. A filter that is off costs nothing.
+The settings are traced, so changing one compiles nothing. A filter that is off costs nothing,
+unless another answer in the batch has it on.
 """
 
 from collections.abc import Callable
@@ -59,15 +60,23 @@ def pick(
     def sample(scores: Array, draw: Array) -> Array:
         return jax.random.categorical(jax.random.fold_in(key, draw), scores)
 
-    return lax.cond(
-        jnp.asarray(sampling.temperature) > 0,
-        lambda: jax.vmap(sample)(logits, draws),
-        lambda: logits.argmax(axis=-1),
-    )
+    is_sampled = jnp.asarray(sampling.temperature) > 0
+    return _only_if(is_sampled, lambda _: jax.vmap(sample)(logits, draws), logits.argmax(axis=-1))
 
 
-def _only_if(condition: Array, change: Callable[[Logits], Logits], logits: Logits) -> Logits:
-    return lax.cond(condition, change, lambda unchanged: unchanged, logits)
+def _only_if(condition: Array, change: Callable[[Array], Array], x: Array) -> Array:
+    """Under `vmap`, `lax.cond` runs both sides unless its condition is the whole batch's."""
+    return lax.cond(_anywhere(condition), lambda: jnp.where(condition, change(x), x), lambda: x)
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(condition: Array) -> Array:
+    return condition
+
+
+@_anywhere.def_vmap
+def _anywhere_in_batch(size: int, is_batched: list[bool], condition: Array) -> tuple[Array, bool]:
+    return _anywhere(condition.any()), False
 
 
 def _keep_best(logits: Logits, weights: Logits, allowance: Array) -> Logits:

@@ -11,10 +11,11 @@ A step takes the bound model. It writes to the cache only from `state.cached` on
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
@@ -24,7 +25,7 @@ from la_jax.decoding.sampling import Logits, Sampling, filtered, pick
 from la_jax.decoding.state import BLOCK, Method, State, append
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import Hidden
-from la_jax.ops.masks import SpanMask, causal, padding_unless, span_mask
+from la_jax.ops.masks import SpanMask, causal, padding_unless
 
 Step = Callable[[LocateAnything, Method, Sampling, State], State]
 
@@ -138,11 +139,17 @@ def uncached_inputs(state: State, count: int) -> StepInputs:
     return StepInputs(state.record.token[slots], slots, causal(slots, state.length + state.drafted))
 
 
-def block_inputs(config: Config, last_token: Array, length: Array, first_slot: Array) -> StepInputs:
-    """The block that continues a sequence of `length` tokens, placed at `first_slot`."""
-    token_ids = jnp.full(BLOCK, config.tokens.text_mask).at[0].set(last_token)
-    mask = span_mask(jnp.full(BLOCK, length - 1), first_slot, first_slot + BLOCK)
-    return StepInputs(token_ids, length - 1 + jnp.arange(BLOCK), mask)
+def block_inputs(config: Config, last_token: Any, length: Any, first_slot: Any) -> StepInputs:
+    """The block that continues a sequence of `length` tokens, placed at `first_slot`.
+
+    Training lays out its blocks with this too. Given plain numbers, it computes on the host.
+    """
+    numbers = last_token, length, first_slot
+    xp: Any = jnp if any(isinstance(number, jax.Array) for number in numbers) else np
+    index = xp.arange(BLOCK)
+    token_ids = xp.where(index == 0, last_token, config.tokens.text_mask)
+    mask = xp.tile(xp.array([length - 1, first_slot, first_slot + BLOCK], xp.int32), (BLOCK, 1))
+    return StepInputs(token_ids, length - 1 + index, mask)
 
 
 def uncached_and_block_inputs(config: Config, state: State) -> StepInputs:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -17,7 +16,7 @@ from la_jax.config import Options, precision_of
 from la_jax.detection.outputs import Outputs
 from la_jax.detection.plan import Plan
 from la_jax.detection.questions import Questions, Record
-from la_jax.detection.store import Store, journal_version
+from la_jax.detection.store import Store, is_of_other_code, journal_version
 from la_jax.errors import CheckpointError, ImageError, LaJaxError
 from la_jax.files import Ledger
 from la_jax.files.writing import name_beside
@@ -25,6 +24,7 @@ from la_jax.processing.images import Frame
 from la_jax.processing.tiles import Tiling
 from la_jax.processing.video import frame_count, is_video
 from la_jax.result import Result
+from la_jax.source import stamp
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
@@ -56,9 +56,13 @@ class Job:
         # Journals of version 1 come from a release whose default was a single question.
         unsplit = settings if as_typed.classes_per_query else self._settings(as_typed)
         older = [path for path in self._journals(unsplit) if journal_version(path) == 1]
-        for journal in (*older, *self._journals(settings)) if plan.restart else ():
+        for journal in older if plan.restart else ():
             journal.unlink(missing_ok=True)
         settings = unsplit if older and not plan.restart else settings
+        if any(map(is_of_other_code, self._journals(settings))):
+            settings = hashlib.sha256(f"{settings} {stamp()}".encode()).hexdigest()[:12]
+        for journal in self._journals(settings) if plan.restart else ():
+            journal.unlink(missing_ok=True)
         journals = self._journals(settings) or [
             Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "journal")
         ]
@@ -123,8 +127,13 @@ class Job:
         )
         return {"image": record.pop("image") | {"path": path}, **place, **record}
 
-    def _tasks(self) -> Iterator[Task]:
-        for index, source in enumerate(self._plan.sources):
+    def _tasks(self) -> Iterator[Task | None]:
+        """None while the next path has not come."""
+        for index in self._plan.sources.indices():
+            if index is None:
+                yield None
+                continue
+            self.store.take_in()
             if self.store.is_finished(index) and not (
                 self.outputs.needs_every_record or self._first_image
             ):
@@ -134,7 +143,7 @@ class Job:
                 yield from self._tasks_of(index)
             except ImageError as error:
                 yield Task("failed", index, error=error)
-            if self._plan.reading.has_frames(source):
+            if self._plan.reading.has_frames(self._plan.sources[index]):
                 yield Task("end", index)
 
     def _tasks_of(self, index: int) -> Iterator[Task]:
@@ -158,39 +167,24 @@ class Job:
             yield Task("stored" if number in done else "ask", index, frame, number)
         yield from (Task("stored", index, number=number) for number in stored)
 
-    def _answered(self, tasks: Iterator[Task]) -> Iterator[tuple[Task, Answers]]:
-        plan = self._plan
-        if plan.attention:
-            yield from ((task, self._explained(task.frame)) for task in tasks)
-        elif plan.resumable and plan.batch_size is None and self._locator._is_on_cpu():
-            # A batch's rounding depends on what else is in it, and so on where a run resumed.
-            for task in tasks:
-                yield from self._in_batches([task]) if task.kind == "ask" else [(task, [])]
-        else:
-            yield from self._in_batches(tasks)
-
-    def _in_batches(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answers]]:
+    def _answered(self, tasks: Iterator[Task | None]) -> Iterator[tuple[Task, Answers]]:
         from la_jax.runtime.requests import derived_index
 
-        prompts, waiting = self._plan.questions.prompts, deque[Task]()
+        plan, prompts = self._plan, self._plan.questions.prompts
+        if plan.attention:
+            return ((task, self._explained(task.frame)) for task in tasks if task)
 
-        def items() -> Iterator[Any]:
-            for task in tasks:
-                waiting.append(task)
-                # An image's prompts follow one another, so they share its encoding.
-                for place, prompt in enumerate(prompts if task.kind == "ask" else ()):
-                    yield (
-                        task.frame,
-                        prompt,
-                        derived_index(task.source * len(prompts) + place, task.number),
-                    )
+        def items(task: Task) -> list[Any]:
+            return [
+                (task.frame, prompt, derived_index(task.source * len(prompts) + place, task.number))
+                for place, prompt in enumerate(prompts if task.kind == "ask" else ())
+            ]
 
-        answers = self._locator.ask_many(items(), batch_size=self._plan.batch_size, **self._options)
-        while (group := list(islice(answers, len(prompts)))) or waiting:
-            while waiting and waiting[0].kind != "ask":
-                yield waiting.popleft(), []
-            if group:
-                yield waiting.popleft(), group
+        groups = (task and (task, items(task)) for task in tasks)
+        # Or its results would depend on where the run resumed.
+        return self._locator.ask_groups(
+            groups, plan.batch_size, repeatable=bool(plan.resumable), **self._options
+        )
 
     @cached_property
     def _options(self) -> dict[str, Any]:
@@ -210,8 +204,10 @@ class Job:
         return [explanation.result]
 
     def _images_left(self) -> int | None:
-        """None if a file does not say how many frames it has."""
+        """None if more may come, or a file does not say how many frames it has."""
         reading, total = self._plan.reading, 0
+        if self._plan.sources.arriving:
+            return None
         for index, source in enumerate(self._plan.sources):
             if self.store.is_finished(index):
                 continue
@@ -231,7 +227,7 @@ class Job:
         if not self._plan.resumable:
             return self._plan.model
         options = {k: v for k, v in self._plan.options.items() if not k.startswith("tile")}
-        return self._locator._digest(Options(**options))
+        return self._locator.digest(Options(**options))
 
     def _settings(self, questions: Questions) -> str:
         """A digest of all that decides an image's record. The filters come after the journal."""

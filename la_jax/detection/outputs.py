@@ -35,9 +35,7 @@ class Outputs:
         self._plan, self._store = plan, store
         self.failures: dict[int, list[Record]] = {}  # by source; they are tried again in every run
         self._asked, self._settings = settings, _digest([settings, repr(plan.filters)])
-        self._note = " ".join(
-            [self._settings, _digest(store.keys()), _digest(store.left_out or [])]
-        )
+        self._notes: list[str] = []  # of the whole files, at each time that they were written
         self._due = 0.0
         is_file = plan.output is not None and not is_stream(plan.output)
         self._file = LinesFile(plan.output) if plan.output and is_file else None
@@ -108,8 +106,10 @@ class Outputs:
     def rewrite(self, is_last: bool) -> None:
         """Write the files that hold all the records."""
         began, plan = time.monotonic(), self._plan
+        inputs = _digest(self._store.keys()), _digest(self._store.left_out or [])
+        self._notes.append(note := " ".join([self._settings, *inputs]))
         if self._file:
-            self._file.rewrite(lambda: (r for _, r in self.records()), self._note, self._supersedes)
+            self._file.rewrite(lambda: (r for _, r in self.records()), note, self._supersedes)
         sources = range(len(plan.sources))
         if (
             plan.coco
@@ -117,10 +117,8 @@ class Outputs:
             and (is_last or not is_stream(plan.coco))
         ):
             found = ((self._name(at, r), r) for at, r in self.records() if "error" not in r)
-            complete = all(map(self._store.is_finished, sources))
-            with Ledger(plan.coco.parent).replacing(
-                plan.coco, self._note, self._supersedes
-            ) as draft:
+            complete = not plan.sources.arriving and all(map(self._store.is_finished, sources))
+            with Ledger(plan.coco.parent).replacing(plan.coco, note, self._supersedes) as draft:
                 counts = write_coco(draft, found, plan.questions.classes, plan.model, complete)
             if is_last:
                 _report_coco(plan.coco, *counts)
@@ -153,8 +151,8 @@ class Outputs:
 
     def _supersedes(self, note: str) -> bool:
         """Whether what is written now holds all that a file with this note did."""
-        settings, sources, left_out = self._note.split()
-        if note.startswith(f"{settings} {sources}"):
+        settings, sources, left_out = self._notes[-1].split()
+        if note in self._notes or note.startswith(f"{settings} {sources}"):
             return True
         has_only_grown = self._store.left_out == [] or (
             self._store.left_out and note.endswith(left_out)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from la_jax.detection.questions import Questions
-from la_jax.detection.sources import Reading, Source
+from la_jax.detection.sources import Reading, Sources
 from la_jax.files import is_stream
 from la_jax.filters import Filters
 from la_jax.processing.video import is_video
@@ -14,7 +14,7 @@ from la_jax.processing.video import is_video
 
 @dataclass(frozen=True)
 class Plan:
-    sources: list[Source]
+    sources: Sources
     reading: Reading
     questions: Questions
     options: dict[str, Any]  # for `Locator.ask_many`
@@ -33,7 +33,8 @@ class Plan:
     @property
     def is_one_image(self) -> bool:
         first, *others = self.sources[:2]
-        return first.is_named and not others and not self.reading.has_frames(first)
+        is_alone = not (others or self.sources.arriving)
+        return is_alone and first.is_named and not self.reading.has_frames(first)
 
     @property
     def resumable(self) -> list[Path]:

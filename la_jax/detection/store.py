@@ -3,7 +3,7 @@
 A journal belongs to one model and one set of settings, which its name tells by a digest. Its lines
 are JSON objects with a `version`. Most have the input `file`, its `status` and `sha256`, the
 `record` of one image or frame if there is one, and whether that `ends` the file. The others give
-the `bases`: the folder that `file` is relative to, as seen from each journal.
+the `bases`: the folder that `file` is relative to, as seen from each journal; and the `code`.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shutil
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from la_jax.errors import OutputError
 from la_jax.files import Journal, atomic, read_journal
 from la_jax.files.digests import file_digest, file_status
 from la_jax.prompts import label_key
+from la_jax.source import stamp, was_edited_since
 
 VERSION = 2
 
@@ -44,14 +46,24 @@ class Store:
         self._files: dict[str, _File] = {}
         self._fullest = max(journals, key=lambda path: path.stat().st_size if path.exists() else 0)
         self._base = self._read()
-        self._keys = relative_to(self._base, [source.path for source in sources])
-        # The files that earlier runs did and this one leaves out. None if there was no such run.
-        self.left_out = sorted(self._files.keys() - set(self._keys)) if self._files else None
         self._stack = contextlib.ExitStack()
         self._journals: list[Journal] = []
-        for key, source in zip(self._keys, sources, strict=True):
-            if key in self._files and not self._is_unchanged(key, source.path):
+        self._keys: list[str] = []
+        self._earlier = set(self._files)
+        self.take_in()
+
+    def take_in(self) -> None:
+        """The sources that have been added to the list since the last call."""
+        paths = [source.path for source in self._sources[len(self._keys) :]]
+        for key, path in zip(relative_to(self._base, paths), paths, strict=True):
+            self._keys.append(key)
+            if key in self._files and not self._is_unchanged(key, path):
                 del self._files[key]
+
+    @property
+    def left_out(self) -> list[str] | None:
+        """The files that earlier runs did and this one leaves out. None without such a run."""
+        return sorted(self._earlier - set(self._keys)) if self._earlier else None
 
     def close(self) -> None:
         self._stack.close()
@@ -78,7 +90,7 @@ class Store:
     def record(self, source: int, frame: int) -> Record:
         self._open()
         self._reader.seek(self._files[self._keys[source]].offsets[frame])
-        record = _upgraded(json.loads(self._reader.readline()), self._classes)
+        record = upgrade(json.loads(self._reader.readline()), self._classes)
         record["image"]["path"] = str(self._sources[source].path)  # as it is spelled this time
         return record
 
@@ -116,6 +128,7 @@ class Store:
         self._reader = self._stack.enter_context(self._paths[0].open("rb"))
         places = {
             "version": VERSION,
+            "code": stamp(),
             "bases": {p.name: os.path.relpath(self._base, p.parent) for p in self._paths},
         }
         for journal in self._journals:
@@ -164,7 +177,15 @@ def journal_version(path: Path) -> object:
     return next((entry.get("version") for _, entry in read_journal(path) if entry), None)
 
 
-def _upgraded(entry: dict[str, Any], classes: Sequence[str]) -> Record:
+def is_of_other_code(path: Path) -> bool:
+    """Whether the source files have been edited since a run last wrote to this journal."""
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as lines:
+        for latest in deque((line for line in lines if b', "code": "' in line[:40]), maxlen=1):
+            return was_edited_since(json.loads(latest)["code"])
+    return False
+
+
+def upgrade(entry: dict[str, Any], classes: Sequence[str]) -> Record:
     """A record of version 1 does not name the classes that its answer left out."""
     record = entry["record"]
     if entry.get("version") == 1 and len(classes) > 1:

@@ -2,15 +2,13 @@
 
 import time
 import zlib
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from la_jax.data.dataset import Dataset, Sample
 from la_jax.data.images import Framed, load_image
@@ -19,54 +17,10 @@ from la_jax.evaluation.outcomes import Answer, Outcome, Prediction
 from la_jax.evaluation.paper_parser import parse_like_paper
 from la_jax.evaluation.questions import Question, Settings, questions
 from la_jax.files.digests import file_digest
-from la_jax.prompts import Query
 from la_jax.result import Result
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
-
-
-@dataclass
-class _Open:
-    """A sample whose questions are on their way through the model."""
-
-    position: int
-    questions: deque[Question] = field(default_factory=deque)
-    size: tuple[int, int] = (0, 0)
-    notes: tuple[str, ...] = ()
-    picture_bytes: int = 0
-    image_digest: str = ""
-    error: str = ""
-    predictions: list[Prediction] = field(default_factory=list)
-    answers: list[Answer] = field(default_factory=list)
-    unanswered: list[str] = field(default_factory=list)
-
-    def take(self, result: Result | LaJaxError, settings: Settings) -> None:
-        question = self.questions.popleft()
-        if isinstance(result, LaJaxError):
-            self.error = str(result)
-            return
-        self.answers.append(Answer(question.prompt.text, result.answer, result.stop_reason))
-        found = _predictions(result, self.size)
-        if settings.protocol == "paper" and not settings.tiling:  # whose text is in tiles' frames
-            found = _reparsed(result.answer, self.size, found)
-        if question.names_answer:
-            found = [p._replace(label=question.labels[0]) for p in found if not p.is_box]
-        self.predictions += found
-        self.unanswered += result.unanswered
-
-    def close(self, seconds: float) -> Outcome:
-        if self.error:
-            return Outcome(seconds=seconds, error=self.error)
-        return Outcome(
-            tuple(self.predictions),
-            tuple(self.answers),
-            seconds,
-            self.picture_bytes,
-            self.notes,
-            image_digest=self.image_digest,
-            unanswered=tuple(self.unanswered),
-        )
 
 
 def ask_samples(
@@ -78,47 +32,68 @@ def ask_samples(
     batch_size: int | None = None,
 ) -> Iterator[tuple[int, Outcome]]:
     """Each sample's outcome as soon as it is known. Consecutive samples share an encoded image."""
-    waiting: deque[_Open] = deque()
-    clock = time.perf_counter()
 
     def frame(position: int) -> tuple[str, tuple[int, int] | None]:
         return dataset.samples[position].file_name, dataset.samples[position].size
 
-    def items() -> Iterator[tuple[Image.Image, Query, int]]:
-        for (name, _), group in groupby(positions, key=frame):
+    def groups() -> Iterator[tuple[_Asked, list[Any]]]:
+        for (name, _), same_image in groupby(positions, key=frame):
             image: Framed | None = None
-            digest = ""
-            for position in group:
-                sample, entry = dataset.samples[position], _Open(position)
-                waiting.append(entry)
+            for position in same_image:
+                sample = dataset.samples[position]
                 if not (asked := questions(dataset, sample, settings)):
+                    yield _Asked(position, Outcome()), []
                     continue
                 try:
-                    image = image or load_image(sample, files.get(name))
+                    if image is None:
+                        image = load_image(sample, files.get(name))
+                        about = Outcome(
+                            picture_bytes=files[name].stat().st_size,
+                            notes=image.notes,
+                            image_digest=file_digest(files[name]),
+                        )
                 except ImageError as error:
-                    entry.error = str(error)
+                    yield _Asked(position, Outcome(error=str(error))), []
                     continue
-                entry.questions, entry.size, entry.notes = (
-                    deque(asked),
-                    image.size,
-                    image.notes,
-                )
-                entry.picture_bytes = files[name].stat().st_size
-                entry.image_digest = digest = digest or file_digest(files[name])
-                for number, question in enumerate(asked):
-                    yield image.image, question.prompt, _sampling_index(sample, number)
+                items = [
+                    (image.image, question.prompt, _sampling_index(sample, number))
+                    for number, question in enumerate(asked)
+                ]
+                yield _Asked(position, about, asked, image.size), items
 
-    def finished() -> Iterator[tuple[int, Outcome]]:
-        nonlocal clock
-        while waiting and not waiting[0].questions:
-            entry, before, clock = waiting.popleft(), clock, time.perf_counter()
-            yield entry.position, entry.close(clock - before)
+    clock = time.perf_counter()
+    for asked, results in locator.ask_groups(groups(), batch_size, **settings.keywords()):
+        before, clock = clock, time.perf_counter()
+        yield asked.position, replace(asked.outcome(results, settings), seconds=clock - before)
 
-    for result in locator.ask_many(items(), batch_size, **settings.keywords()):
-        yield from finished()  # samples that had nothing to ask
-        waiting[0].take(result, settings)
-        yield from finished()
-    yield from finished()
+
+class _Asked(NamedTuple):
+    """A sample whose questions are on their way through the model."""
+
+    position: int
+    about_image: Outcome
+    questions: Sequence[Question] = ()
+    size: tuple[int, int] = (0, 0)  # of the annotated image
+
+    def outcome(self, results: Sequence[Result | LaJaxError], settings: Settings) -> Outcome:
+        predictions, answers, unanswered = list[Prediction](), [], list[str]()
+        for question, result in zip(self.questions, results, strict=True):
+            if isinstance(result, LaJaxError):
+                return Outcome(error=str(result))
+            found = predictions_of(result, self.size)
+            if settings.protocol == "paper" and not settings.tiling:  # whose text is in tiles
+                found = _reparsed(result.answer, self.size, found)
+            if question.names_answer:
+                found = [p._replace(label=question.labels[0]) for p in found if not p.is_box]
+            predictions += found
+            answers.append(Answer(question.prompt.text, result.answer, result.stop_reason))
+            unanswered += result.unanswered
+        return replace(
+            self.about_image,
+            predictions=tuple(predictions),
+            answers=tuple(answers),
+            unanswered=tuple(unanswered),
+        )
 
 
 def _sampling_index(sample: Sample, question: int) -> int:
@@ -126,7 +101,8 @@ def _sampling_index(sample: Sample, question: int) -> int:
     return zlib.crc32(f"{sample.id}/{question}".encode()) >> 1
 
 
-def _predictions(result: Result, size: tuple[int, int]) -> list[Prediction]:
+def predictions_of(result: Result, size: tuple[int, int]) -> list[Prediction]:
+    """Scaled to an image of this size, in the order of the answer."""
     scale = np.divide(size, result.size)
     boxes = zip(result.labels, result.xyxy * np.tile(scale, 2), result.confidence, strict=True)
     points = zip(result.point_labels, result.points * scale, result.point_confidence, strict=True)

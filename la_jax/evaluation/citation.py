@@ -33,7 +33,7 @@ def cite(
         arithmetic, _, device = locator.backend.partition(" on ")  # such as "float32 on cpu"
         precision = precision_of(locator.config.language.backend)
         citation |= {"precision": f"{precision}: {arithmetic.rstrip(',')}", "device": device}
-        citation |= {"hooks": patterns} if (patterns := locator._hook_patterns()) else {}
+        citation |= {"hooks": patterns} if (patterns := locator.hook_patterns) else {}
     return citation | {"platform": platform.platform(), "versions": dict(_versions())}
 
 

@@ -212,12 +212,12 @@ class Run:
         vision, language = locator.config.vision, locator.config.language
         self._identity |= {
             **self._settings.to_dict(),
-            "model": locator._digest(self._settings.options),
+            "model": locator.digest(self._settings.options),
             "arithmetic": f"{language.backend} with {vision.backend} vision",
             "max_patches": vision.max_patches,
         }
         self._identity |= {"max_side": vision.max_side} if vision.max_side else {}
-        self._identity |= {"hooks": hooks} if (hooks := locator._hook_patterns()) else {}
+        self._identity |= {"hooks": hooks} if (hooks := locator.hook_patterns) else {}
         folder.check(self._identity)
         self._outcomes = folder.outcomes(self._whole, self._identity, self._check_images)
         if self._outcomes and (earlier := earlier_setups(folder.record(), self._citation)):

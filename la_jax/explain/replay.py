@@ -4,6 +4,7 @@ Decoding only ever adds to the cache. So the last cache, with the few numbers th
 answer before a step, is all that the step needs.
 """
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,21 +19,22 @@ from la_jax.decoding.loop import next_step, take_step
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import BLOCK, STEP_SLOTS, Method, State
 from la_jax.decoding.steps import Step
-from la_jax.errors import EditError, LaJaxError
+from la_jax.errors import EditError
 from la_jax.explain import capture
 from la_jax.explain.capture import Stage, on_host
 from la_jax.explain.tower import Tower
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import KVCache
-from la_jax.modes import SHIPPED_MODES
 from la_jax.ops.hook_points import reading
 from la_jax.ops.weights import Params
 from la_jax.processing.chat import query_ids
 from la_jax.prompts import Prompt
-from la_jax.runtime.answering import Answer, answer_all
+from la_jax.runtime import buckets
+from la_jax.runtime.batch import Batch
 from la_jax.runtime.definition import program
 from la_jax.runtime.engine import Engine
 from la_jax.runtime.scene import Scene
+from la_jax.runtime.scheduler import warn_of_unanswered
 from la_jax.runtime.scoring import force_answer
 
 _KEPT_BYTES = 2**27  # of the latest steps' attention
@@ -69,27 +71,26 @@ class Replay:
         self.method, self.sampling = engine.method(options), Sampling.of(options)
         # The state before each step, with no cache or guard, and only the draft for a record.
         self.states: list[State] = []
-        self._is_custom = self.definition.is_edited or self.method.mode not in SHIPPED_MODES
         self._checksum = 0
+        ids = [*scene._token_ids, *query_ids(self.tokenizer, prompt)]
+        self.prompt_length = len(ids)
+        self.record: Any  # in NumPy, of the prompt and then the answer
         if forced:
             forcing = force_answer(engine, scene, prompt, forced, options)
-            answer: Answer | LaJaxError = forcing.answer
             self._last, self.states = forcing.last, forcing.states()
+            self.result, self.record = forcing.score.result, forcing.record
         else:
-            answer = next(answer_all(engine, [(scene, prompt)], options, 1, watch=self._note))
-        if isinstance(answer, LaJaxError):
-            raise answer
-        self.result, self.prompt_length = answer.result, answer.prompt_length
-        self.record: Any = answer.record
+            self._decode(scene, ids, prompt, options)
         self.params = engine.params_on(self._last.length.device)
         self.tower, self.grid = Tower(engine, scene), self.config.vision.token_grid(scene.grid)
         end = len(scene._token_ids) - 1  # where </img> stands
         self.image_slots = slice(end - self.config.vision.image_tokens(scene.grid), end)
 
-        ids, image_tokens, end = engine.image_inputs(scene)
-        self.image_inputs = ids, ids, image_tokens, None, 0, end  # for `prefill`
-        ids, first_slot, end = engine.query_inputs(scene, query_ids(self.tokenizer, prompt))
-        self.query_inputs = self._last.record.token, ids, None, self._last.cache, first_slot, end
+        padded, image_tokens, end = engine.image_inputs(scene)
+        self.image_inputs = padded, padded, image_tokens, None, 0, end  # for `prefill`
+        query = np.array(ids[end:-1], np.int32)
+        query, last = buckets.padded(query, buckets.query_tokens(len(query))), self._last
+        self.query_inputs = last.record.token, query, None, last.cache, end, len(ids) - 1
         self._traces: dict[int, _Trace] = {}
 
     def source(self, token: int) -> Source:
@@ -138,9 +139,25 @@ class Replay:
         weights, _ = self._attention(prefill, _IDLE_TOKENS, *self.query_inputs)
         return weights[..., self.image_slots].mean(axis=2)
 
-    def _note(self, state: State) -> None:
-        if self._is_custom:
-            self._check_cache_only_grew(state)
+    def _decode(self, scene: Scene, ids: list[int], prompt: Prompt, options: Options) -> None:
+        """Alone and a step at a time, to see each state with its cache."""
+        engine, began = self.engine, time.perf_counter()
+        batch = Batch[None](engine, self.method)
+        state = engine.first_state(ids, engine.prefill(scene, ids), prompt, options)
+        batch.add(None, state, options)
+        self._note(state)
+        prefilled = time.perf_counter()
+        while batch.owners:
+            ((_, state),) = batch.advance(by_steps=True)
+            self._note(batch.state)
+        timings = {"vision": 0, "prefill": prefilled - began}
+        timings["decode"] = time.perf_counter() - prefilled
+        result = engine.to_result(scene.image, scene.path, prompt, options, state, timings)
+        self.result = warn_of_unanswered(result, options.guard)
+        self.record = jax.tree.map(lambda field: field[: state.length], state.record)
+
+    def _note(self, state: Any) -> None:
+        self._check_cache_only_grew(state)
         self._last, seen = state, jax.tree.map(np.array, state.updated(cache=(), guard=None))
         past_the_end = jax.tree.map(lambda x: x[seen.length :][:STEP_SLOTS].copy(), seen.record)
         self.states.append(seen.updated(record=past_the_end))

@@ -6,6 +6,6 @@ Start from `composite.py`. `ops/__init__.py` has the legend of the axis names.
 import jax
 
 from la_jax import edits
-from la_jax.model import composite, layers, moonvit, projector, qwen2
+from la_jax.model import composite as composite  # and with it, the rest
 
-edits.watch(composite, layers, moonvit, projector, qwen2, jax.nn)
+edits.watch(__name__, jax.nn, jax.numpy, jax.lax)

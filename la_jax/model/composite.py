@@ -37,10 +37,6 @@ class LocateAnything(nn.Module):
 
     def encode_image(self, patches: Float[Array, "patches pixels"], grid: Grid) -> ImageTokens:
         """One token for each 2×2 patches."""
-        return self.see(patches, grid)
-
-    def see(self, patches: Float[Array, "patches pixels"], grid: Grid) -> ImageTokens:
-        """The older name of `encode_image`. Overriding or intercepting either takes effect."""
         return self.projector(self.vision(patches, grid), grid)
 
     def prefill(
@@ -57,16 +53,16 @@ class LocateAnything(nn.Module):
         return self.language(x, cache, first_slot, slots, causal(slots, end))
 
     def embed(
-        self, token_ids: Int[Array, " tokens"], image_vectors: ImageTokens | None = None
+        self, token_ids: Int[Array, " tokens"], image_tokens: ImageTokens | None = None
     ) -> Hidden:
         """Embed the tokens, putting the image's tokens, in order, where <IMG_CONTEXT> stands."""
         x = self.language.embed(token_ids)
-        if image_vectors is None:
+        if image_tokens is None:
             return x
         if _concrete_count(self.config, token_ids):  # a stretch of plain text has none
-            check_image_tokens(self.config, token_ids, len(image_vectors))
+            check_image_tokens(self.config, token_ids, len(image_tokens))
         is_image = token_ids == self.config.tokens.image
-        seen = jnp.take(image_vectors, jnp.cumsum(is_image) - 1, axis=0, fill_value=jnp.nan)
+        seen = jnp.take(image_tokens, jnp.cumsum(is_image) - 1, axis=0, fill_value=jnp.nan)
         return jnp.where(is_image[:, None], seen, x)
 
 

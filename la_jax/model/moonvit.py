@@ -15,7 +15,7 @@ from la_jax.model.layers import DotProductAttention, LayerNorm, Linear, RoPE
 from la_jax.ops import api as ops
 from la_jax.ops.bicubic import resized_table
 from la_jax.ops.hook_points import named
-from la_jax.ops.repeating import call_layer
+from la_jax.ops.recomputing import call_layer
 
 Grid = Int[Array, " 2"] | tuple[int, int]  # the image's height and width, in patches
 Features = Float[Array, "patches width"]

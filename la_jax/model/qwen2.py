@@ -14,7 +14,7 @@ from la_jax.model.layers import DotProductAttention, Linear, RMSNorm, RoPE, matr
 from la_jax.ops import api as ops
 from la_jax.ops.hook_points import named
 from la_jax.ops.masks import SpanMask, causal, is_padding
-from la_jax.ops.repeating import call_layer
+from la_jax.ops.recomputing import call_layer
 from la_jax.ops.weights import take_rows
 
 Hidden = Float[Array, "tokens width"]

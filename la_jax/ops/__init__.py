@@ -10,6 +10,7 @@ Axis names in the shape annotations, here and in `model/`:
 """
 
 from la_jax import edits
-from la_jax.ops import api, bicubic, dequantize, masks, reference, weights
+from la_jax.ops import api as api
+from la_jax.ops import bicubic as bicubic
 
-edits.watch(api, bicubic, dequantize, masks, reference, weights)
+edits.watch(__name__)

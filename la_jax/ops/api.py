@@ -70,8 +70,8 @@ def cos_and_sin(angles: Array) -> tuple[Array, Array]:
 
 
 def _traced_once(operation: Callable[..., Array]) -> Callable[..., Array]:
-    """Calls with equal shapes share a trace, unless the code is edited."""
-    return operation if edits.is_edited() else jax.jit(operation, static_argnums=0)
+    """Calls with equal shapes share a trace, unless the code is patched."""
+    return operation if edits.patches() else jax.jit(operation, static_argnums=0)
 
 
 def _has_kernel(backend: Backend, weight: Packed) -> bool:

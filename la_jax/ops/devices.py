@@ -10,6 +10,7 @@ import jax
 from la_jax.config import Backend, Config, Precision, check_choice
 from la_jax.errors import LaJaxError, OptionError, install_extra
 from la_jax.ops import cudnn, native
+from la_jax.ops.pins import kernels_match
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,10 @@ def describe(config: Config, devices: Devices) -> str:
     language, vision = name(config.language.backend), name(config.vision.backend)
     both = language if vision == language else f"{language}, vision in {vision},"
     several = f"{len(devices)} x " if len(devices) > 1 else ""
-    return f"{both} on {several}{devices[0].device_kind}"
+    has_kernels = {config.language.backend, config.vision.backend} - {"reference", "bfloat16"}
+    edited = [each for each in ("matmul", "attention") if has_kernels and not kernels_match(each)]
+    but = f", but the edited {' and '.join(edited)} in plain JAX" if edited else ""
+    return f"{both} on {several}{devices[0].device_kind}{but}"
 
 
 def free_bytes(device: jax.Device) -> int:

@@ -24,6 +24,7 @@ from la_jax.ops.weights import Packed
 _QUANTIZED = ("Q8_0", "Q5_0", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K", "MLX8", "MLX4")
 FORMATS = frozenset({*FLOAT_TYPES, *(Format[name] for name in _QUANTIZED)})
 MAX_HEAD_SIZE = 256
+TARGETS = "la_jax_matmul", "la_jax_attention", "la_jax_attention_gradients"
 BITS: dict[Backend, int] = {"native": 16, "int8": 8}  # the fewest in each back end's products
 
 
@@ -53,7 +54,7 @@ def support() -> Support:
         return Support(obstacle="this CPU has neither AVX2 nor NEON's dot product")
     if wanted:
         check_choice("LA_JAX_KERNELS", wanted, (*names, "none"))
-    for target in "la_jax_matmul", "la_jax_attention", "la_jax_attention_gradients":
+    for target in TARGETS:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), "cpu")
     return Support(tuple(sorted(names, key=lambda name: name != wanted)), library=library)
 

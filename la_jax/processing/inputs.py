@@ -21,11 +21,11 @@ class Inputs(NamedTuple):
 def prepare(
     config: Config,
     tokenizer: Tokenizer,
-    picture: ImageLike,
+    image: ImageLike,
     prompt: Prompt,
     template: Template = "jinja",
 ) -> Inputs:
-    pixels = to_pixels(read_image(picture), config.vision)
+    pixels = to_pixels(read_image(image), config.vision)
     image_tokens = config.vision.image_tokens(patch_grid(pixels, config.vision))
     ids = prefix_ids(tokenizer, image_tokens, template) + query_ids(tokenizer, prompt)
     check_fits(config, len(ids))

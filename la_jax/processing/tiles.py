@@ -8,7 +8,7 @@ piece depends on where the view was cut, and a real object does not, so a second
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -104,54 +104,51 @@ def in_whole_image(result: Result, view: View, image: Image.Image) -> Result:
     return replace(result, xyxy=xyxy, points=result.points * scale + corner, image=image)
 
 
-def join(
-    results: Sequence[Result], views: Sequence[View], look_at: Callable[[np.ndarray], Result]
-) -> Result:
-    """One result from those of all the views, which are in the whole image's pixels.
+class Sightings:
+    """What all the views of an image found, given their results in the whole image's pixels.
 
-    `look_at` gives the result of one more view, which is `around` a box.
+    Each box of `in_doubt` may be a piece of a larger one's object, and needs a view `around` it.
     """
-    size, frames = results[0].size, np.array([view.box for view in views])
-    levels = np.array([view.level for view in views])
-    centres = frames[levels == 0].reshape(-1, 2, 2).mean(axis=1)
-    kept = []
-    for number, (result, view) in enumerate(zip(results, views, strict=True)):
-        whole = _holds(frames[[number]], result.xyxy, size, _EDGE)
-        # A box that fits a smaller view, with room to spare, was seen better there.
-        boxes = whole & ~_holds(frames[levels < view.level], result.xyxy, size, 3 * _EDGE)
-        nearest = np.linalg.norm(result.points[:, None] - centres, axis=-1).argmin(axis=1)
-        kept.append(result[np.concatenate([boxes, nearest == number])])
-    merged = merge_results(kept, results[0].classes)
-    seen_in = np.repeat(np.arange(len(views)), [len(result.xyxy) for result in kept])
-    once = np.ones(len(merged), bool)
-    once[_pieces(merged, frames[seen_in], levels[seen_in], look_at)] = False
-    order = np.lexsort((-merged.confidence, levels[seen_in]))
-    order = order[once[order]]
-    once[order] = unsuppressed(
-        merged.xyxy[order], [merged.labels[at] for at in order], _SAME_OBJECT
-    )
-    return merged[once]
 
+    def __init__(self, results: Sequence[Result], views: Sequence[View]) -> None:
+        size, frames = results[0].size, np.array([view.box for view in views])
+        levels = np.array([view.level for view in views])
+        centres = frames[levels == 0].reshape(-1, 2, 2).mean(axis=1)
+        kept = []
+        for number, (result, view) in enumerate(zip(results, views, strict=True)):
+            whole = _holds(frames[[number]], result.xyxy, size, _EDGE)
+            # A box that fits a smaller view, with room to spare, was seen better there.
+            boxes = whole & ~_holds(frames[levels < view.level], result.xyxy, size, 3 * _EDGE)
+            nearest = np.linalg.norm(result.points[:, None] - centres, axis=-1).argmin(axis=1)
+            kept.append(result[np.concatenate([boxes, nearest == number])])
+        self._found = merge_results(kept, results[0].classes)
+        seen_in = np.repeat(np.arange(len(views)), [len(result.xyxy) for result in kept])
+        self._levels, self._labels = levels[seen_in], np.array(self._found.labels, object)
+        wholes = map(self._wholes_of, itertools.count(), frames[seen_in])
+        self._wholes = {at: boxes for at, boxes in enumerate(wholes) if len(boxes)}
+        self.in_doubt = self._found.xyxy[list(self._wholes)]
 
-def _pieces(
-    found: Result, frames: np.ndarray, levels: np.ndarray, look_at: Callable[[np.ndarray], Result]
-) -> list[int]:
-    """The boxes on a part of a larger one's object. Each box has its view's frame and level."""
-    labels, pieces = np.array(found.labels, object), []
-    for at, (box, label, frame) in enumerate(zip(found.xyxy, labels, frames, strict=True)):
-        larger = found.xyxy[(labels == label) & (levels > levels[at])]
-        inside, shown = shared_area(box, larger), shared_area(frame, larger)
-        is_near = (inside > _PIECE_INSIDE * (box[2:] - box[:2]).prod()) & (
-            inside > _PIECE_SIZE * shown
-        )
-        wholes = larger[is_near & ~_holds(frame[None], larger, found.size, _EDGE)]
-        if len(wholes):
-            again = look_at(box)
-            alike = again.xyxy[np.array(again.labels, object) == label]
+    def joined(self, second_looks: Sequence[Result]) -> Result:
+        """Each object once, given the result of the view around each box in doubt."""
+        found, once = self._found, np.ones(len(self._found), bool)
+        for (at, wholes), again in zip(self._wholes.items(), second_looks, strict=True):
+            alike = again.xyxy[np.array(again.labels, object) == self._labels[at]]
             rival = np.max([iou(whole, alike) for whole in wholes], axis=0)
-            if not (iou(box, alike) > np.maximum(rival, _SAME_OBJECT)).any():
-                pieces.append(at)
-    return pieces
+            once[at] = (iou(found.xyxy[at], alike) > np.maximum(rival, _SAME_OBJECT)).any()
+        order = np.lexsort((-found.confidence, self._levels))
+        order = order[once[order]]
+        once[order] = unsuppressed(found.xyxy[order], list(self._labels[order]), _SAME_OBJECT)
+        return found[once]
+
+    def _wholes_of(self, at: int, frame: np.ndarray) -> np.ndarray:
+        """The boxes of larger views that this one, which was seen in `frame`, may be a part of."""
+        boxes, is_alike = self._found.xyxy, self._labels == self._labels[at]
+        box, larger = boxes[at], boxes[is_alike & (self._levels > self._levels[at])]
+        least = np.maximum(
+            _PIECE_INSIDE * (box[2:] - box[:2]).prod(), _PIECE_SIZE * shared_area(frame, larger)
+        )
+        is_cut = ~_holds(frame[None], larger, self._found.size, _EDGE)
+        return larger[(shared_area(box, larger) > least) & is_cut]
 
 
 def _holds(frames: np.ndarray, boxes: np.ndarray, size: tuple[int, int], edge: float) -> np.ndarray:

@@ -30,6 +30,11 @@ def answer_tokens(tokens: int) -> int:
     return _round_up(tokens, sizes_per_doubling=2, least=32)
 
 
+def answers(count: int) -> int:
+    """In a batch, on one device."""
+    return count if count < 2 else _round_up(count, sizes_per_doubling=2, least=2)
+
+
 def blocks(count: int) -> int:
     return count and _round_up(count, sizes_per_doubling=2, least=8)
 

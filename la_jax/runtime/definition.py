@@ -3,7 +3,7 @@
 A `jax.jit` at module level would keep its first trace for the whole process, edits included. Here
 a program belongs to a `Definition`. Unedited models of one configuration share theirs. An edited
 model has its own, which goes away with it. Hooks are arguments, so a hooked model uses the programs
-of the one that it was made from.
+of the one that it was made from. An edit of the source files is simply the code, and no edit here.
 """
 
 import copy
@@ -11,7 +11,7 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -19,10 +19,14 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from la_jax import edits, shipped
+from la_jax import edits
+from la_jax.decoding.state import Method
 from la_jax.errors import EditError
 from la_jax.model.composite import LocateAnything
-from la_jax.ops.devices import refuse_forked_child
+from la_jax.ops import native
+from la_jax.ops.devices import compute_capability, refuse_forked_child
+from la_jax.ops.recomputing import recomputing_layers
+from la_jax.runtime.exports import call_exported
 from la_jax.runtime.hooks.sites import Run, Site, Visit, visiting
 from la_jax.runtime.hooks.wiring import Hooks, Wiring, switched
 
@@ -37,8 +41,8 @@ class Definition:
     def __init__(self, model: LocateAnything, interceptors: Sequence[Interceptor]) -> None:
         self.model, self.interceptors = model, tuple(interceptors)
         self._edits = self._read_edits()
-        self.is_edited = bool(self._edits) or shipped.IS_EDITED
-        self._jitted: dict[tuple[Program, str], Any] = {}
+        self.is_edited = bool(self._edits)
+        self._jitted: dict[tuple[object, ...], Any] = {}
         self._tracing = threading.RLock()
         self.hooks = Hooks()
         self._unhooked: Definition | None = None
@@ -76,12 +80,17 @@ class Definition:
 
     def is_current(self) -> bool:
         """Whether the code is as it was, apart from the hooks."""
-        with self._tracing:
+        with self._tracing if self.is_edited else nullcontext():
             return edits.are_same(self.unhooked._edits, self._read_edits())
+
+    def compile(self, program: "Program", *arguments: Any) -> None:
+        """Ahead of a call with such arguments."""
+        if not self.hooks:
+            self._for_running(program, *arguments).lower(*arguments).compile()
 
     def run(self, program: "Program", *arguments: Any) -> Any:
         if not (wiring := self.wiring(program, *arguments)):
-            return self.jitted(program)(*arguments)
+            return self._for_running(program, *arguments)(*arguments)
         result = self.jitted_with_hooks(program)(wiring, *arguments)
         if any(form.jaxpr.effects for switch in wiring.values() for form in switch.forms):
             jax.effects_barrier()
@@ -107,9 +116,23 @@ class Definition:
         """It takes a `wiring` before the program's own arguments."""
         return self._jit(program, self.unhooked._trace_with_hooks, leading=1)
 
-    def _jit(self, program: "Program", trace: Callable[..., Any], leading: int = 0) -> Any:
-        if (key := (program, trace.__name__)) not in self._jitted:
-            traced = partial(trace, program)
+    def _for_running(self, program: "Program", *arguments: Any) -> Any:
+        """From the cache on disk, if nothing but the source decides the trace."""
+        if self.is_edited or not program.result_like:
+            return self.jitted(program)
+        device, *others = jax.tree.leaves(arguments[0])[0].devices()
+        static = [arguments[at] for at in program.static]
+        steps = [each.mode.step for each in static if isinstance(each, Method)]
+        if others or any(map(callable, steps)):
+            return self.jitted(program)
+        platform = "cuda" if compute_capability(device) else device.platform
+        return self._jit(program, self.unhooked._trace_or_load, platform=platform)
+
+    def _jit(
+        self, program: "Program", trace: Callable[..., Any], leading: int = 0, **keywords: str
+    ) -> Any:
+        if (key := (program, trace.__name__, *keywords.values())) not in self._jitted:
+            traced = partial(trace, program, **keywords)
             traced.__name__ = program.function.__name__  # type: ignore[attr-defined]
             static, donated = (
                 [leading + at for at in places] for places in (program.static, program.donated)
@@ -131,13 +154,28 @@ class Definition:
     def _trace_with_hooks(self, program: "Program", wiring: Wiring, *arguments: Any) -> Any:
         return self._trace(program, *arguments, visit=partial(switched, wiring))
 
+    def _trace_or_load(self, program: "Program", *arguments: Any, platform: str) -> Any:
+        config, static = self.model.config, {at: arguments[at] for at in program.static}
+        traced = [None if at in static else each for at, each in enumerate(arguments)]
+
+        def trace(*traced: Any) -> Any:
+            return self._trace(program, *(static.get(at, each) for at, each in enumerate(traced)))
+
+        self._refuse_if_changed()
+        is_native = {config.language.backend, config.vision.backend} & native.BITS.keys()
+        kernels = native.support().instruction_sets[:1] if is_native else ()
+        details = program.function.__name__, config, config.tokens.nones, kernels, static
+        leaves = call_exported(trace, traced, platform, details)
+        assert program.result_like
+        return jax.tree.unflatten(
+            jax.tree.structure(program.result_like(config, *arguments)), leaves
+        )
+
     def _trace(self, program: "Program", *arguments: Any, visit: Visit | None = None) -> Any:
         with self._tracing, ExitStack() as stack:
-            if not self.is_current():
-                raise EditError(
-                    "The model's code, or a value that it reads, has changed since this was asked "
-                    "for: call the Locator again."
-                )
+            self._refuse_if_changed()
+            if program.result_like:
+                stack.enter_context(recomputing_layers(False))
             if program.observer:
                 stack.enter_context(nn.intercept_methods(program.observer))
             if visit:  # hooks change what the interceptors give
@@ -149,6 +187,14 @@ class Definition:
             finally:
                 if self.is_edited:  # an interceptor that records has changed its own state
                     self._edits = self._read_edits()
+                self._refuse_if_changed()  # by another thread, meanwhile
+
+    def _refuse_if_changed(self) -> None:
+        if not self.is_current():
+            raise EditError(
+                "The model's code, or a value that it reads, has changed since this was asked "
+                "for: call the Locator again."
+            )
 
     def _read_edits(self) -> list[Any]:
         subclass = [type(self.model)] if type(self.model) is not LocateAnything else []
@@ -176,6 +222,9 @@ class Program:
     static: tuple[int, ...]  # places among the arguments
     donated: tuple[int, ...]
     observer: Interceptor | None  # runs outside the definition's interceptors, to see their effect
+    # From the configuration and the arguments, a tree like the result. With it, the program is kept
+    # on disk. It must take the parameters first, and have no backward pass.
+    result_like: Callable[..., Any] | None
 
     def __call__(self, definition: Definition, *arguments: Any) -> Any:
         refuse_forked_child()
@@ -184,11 +233,16 @@ class Program:
 
 
 def program(
-    *, static: Sequence[str] = (), donated: Sequence[str] = (), observer: Interceptor | None = None
+    *,
+    static: Sequence[str] = (),
+    donated: Sequence[str] = (),
+    observer: Interceptor | None = None,
+    result_like: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[..., Any]], Program]:
     def decorate(function: Callable[..., Any]) -> Program:
         place = list(inspect.signature(function).parameters)[1:].index
-        return Program(function, (*map(place, static),), (*map(place, donated),), observer)
+        places = (*map(place, static),), (*map(place, donated),)
+        return Program(function, *places, observer, result_like)
 
     return decorate
 

@@ -20,16 +20,19 @@ from la_jax.checkpoints.names import tensor_table
 from la_jax.config import Config, Options, Template
 from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.sampling import Sampling
-from la_jax.decoding.state import Method, State
+from la_jax.decoding.state import Method, State, Stop
 from la_jax.errors import CheckpointError, EditError, LaJaxError, OptionError
+from la_jax.model.qwen2 import KVCache
 from la_jax.modes import MODES
 from la_jax.ops.devices import Devices
 from la_jax.ops.weights import Params, is_finite
 from la_jax.processing.chat import prefix_ids
 from la_jax.processing.inputs import check_fits
+from la_jax.processing.parser import parse_answer
 from la_jax.processing.patches import to_patches, to_pixels
 from la_jax.processing.tokenizer import Tokenizer
 from la_jax.prompts import Prompt
+from la_jax.result import Result
 from la_jax.runtime import buckets, programs
 from la_jax.runtime.definition import Definition
 from la_jax.runtime.estimates import warn_if_shrunk
@@ -129,16 +132,16 @@ class Engine:
         patches: Patches,
         template: Template,
         device: jax.Device,
-        query: Sequence[int] = (),
-        meanwhile: Callable[[Scene], None] = lambda _: None,
+        prompt_ids: Sequence[int] = (),
+        meanwhile: Callable[[Scene], None] | None = None,
     ) -> Scene:
-        """A short `query` joins the image's forward pass. JAX computes in the background, so the
-        later stages are compiled while the tower runs: the prefill here, the rest by `meanwhile`.
+        """A short query in `prompt_ids` joins the image's forward pass. JAX computes in the
+        background, so later stages compile while the tower runs: the prefill, and by `meanwhile`.
         """
         if jax.config.values["jax_enable_x64"]:
             raise OptionError("jax_enable_x64 is on, and la_jax computes in 32 bits: turn it off.")
         image, path, values, grid = patches
-        check_fits(self.config, len(self.prefix_ids(grid, template)))
+        check_fits(self.config, before := len(self.prefix_ids(grid, template)))
         if not self._told_of_shrinking:
             self._told_of_shrinking = warn_if_shrunk(self.config, image.size)
         began = time.perf_counter()
@@ -147,19 +150,21 @@ class Engine:
             tokens = programs.encode_image(self.definition, params, values, np.array(grid))
             token_grid = self.config.vision.token_grid(grid)
             seen = Scene(image, path, grid, template, {}, tokens, (), (), self._maker, token_grid)
-            meanwhile(scene := self._begin_prefill(seen, template, query))
+            scene = self._begin_prefill(seen, template, prompt_ids[before:])
+            if meanwhile:
+                meanwhile(scene)
             scene.timings["vision"] = _seconds_for(tokens, began)
         return self._after_prefill(scene, time.perf_counter())
 
-    def compile_decoding(self, scene: Scene, query: list[int], options: Options) -> None:
-        """For an answer that is decoded alone. The scene need not be ready."""
-        key = method, _ = self.method(options), len(scene._image_tokens)
-        if key not in self._compiled and not self.definition.hooks:
-            self._compiled.add(key)
-            state = self.first_state(scene, query, "", self._slots_for(scene, query), options, 0)
-            arguments = method, None, Sampling.of(options), state, np.int32(1)
-            params = self.params_on(scene._image_tokens.device)
-            self.definition.jitted(programs.decode).lower(params, *arguments).compile()
+    def image_tokens(self, read: Patches | Scene, device: jax.Device) -> np.ndarray:
+        """On the host, from where any device can have them. Cut there, no length compiles."""
+        if isinstance(read, Scene):
+            padded = np.asarray(self.adopt(read, read.template)._image_tokens)
+        else:
+            inputs = self.params_on(device), read.values, np.array(read.grid)
+            with self.showing("vision", read.grid):
+                padded = np.asarray(programs.encode_image(self.definition, *inputs))
+        return padded[: self.config.vision.image_tokens(read.grid)]
 
     def adopt(self, scene: Scene, template: Template) -> Scene:
         """A user's scene, made again as far as the model, its hooks or the template differ."""
@@ -173,42 +178,90 @@ class Engine:
             self._adopted[scene] = made = self._made_again(scene, template)
         return made
 
-    def start(
-        self, scene: Scene, query: list[int], prompt: Prompt, options: Options, index: int
-    ) -> State:
-        """Read the query after the scene, into a cache of its own."""
-        state = self.first_state(
-            scene, query, prompt, self._slots_for(scene, query), options, index
-        )
-        if scene._query == tuple(query[:-1]):
-            return state
-        token_ids, first_slot, end = self.query_inputs(scene, query)
-        params, tokens = self.params_on(state.length.device), state.record.token
-        cache = programs.prefill_query(
-            self.definition, params, token_ids, state.cache, first_slot, end, tokens
-        )
-        return state.updated(cache=cache)
+    def prefill(
+        self, scene: Scene, prompt_ids: list[int], images: Sequence[np.ndarray] = ()
+    ) -> KVCache:
+        """A new cache with all of the prompt but its last token, which the first step feeds.
+
+        If the prompt shows several images, `images` has the tokens of each, in order.
+        """
+        # The scene's cache is of use only if nothing stands before its image.
+        is_first = tuple(prompt_ids[: len(scene._token_ids)]) == scene._token_ids
+        first_slot, end = len(scene._token_ids) * is_first, len(prompt_ids) - 1
+        count = (buckets.further_tokens if images else buckets.query_tokens)(end - first_slot)
+        slots, rest = buckets.cache_slots(first_slot + count), prompt_ids[first_slot:end]
+        cache = programs.with_slots(scene._cache, slots)
+        if not images and scene._query == tuple(rest):
+            return cache
+        shown, side = images[is_first:], self.config.vision.merge_size
+        with self.showing("prefill", (side, side * sum(map(len, shown)))):
+            cache = programs.prefill_query(
+                self.definition,
+                self.params_on(scene._image_tokens.device),
+                buckets.padded(np.array(rest, np.int32), count),
+                cache,
+                first_slot,
+                end,
+                buckets.padded(np.array(prompt_ids, np.int32), slots),
+                buckets.padded(np.concatenate(shown), count) if shown else None,
+            )
+            return jax.block_until_ready(cache)
 
     def first_state(
-        self,
-        scene: Scene,
-        query: list[int],
-        prompt: Prompt,
-        slots: int,
-        options: Options,
-        index: int,
+        self, token_ids: list[int], cache: KVCache, query: Prompt, options: Options, index: int = 0
     ) -> State:
-        """The state before the first step, but with only the scene in its cache."""
-        grammar = Grammar.of(self.config, self.tokenizer, prompt, slots) if options.guard else None
-        slots = len(grammar.edges) if grammar else slots
-        device = self.everywhere or scene._image_tokens.device
-        length = len(scene._token_ids) + len(query)
-        tokens = buckets.padded(np.array([*scene._token_ids, *query], np.int32), slots)
-        budget = min(options.max_new_tokens, self.config.language.max_positions - length)
-        numbers = map(np.int32, (length, budget, options.seed, index))
-        inputs = jax.device_put(tokens, device), grammar, *numbers
+        """The state before the first step. It takes over the cache."""
+        slots, grammar = len(cache[0].keys), None
+        if options.guard:
+            grammar = Grammar.of(self.config, self.tokenizer, query, slots)
+            if len(grammar.edges) > slots:
+                cache = programs.with_slots(cache, slots := len(grammar.edges))
+        tokens = buckets.padded(np.array(token_ids, np.int32), slots)
+        budget = min(options.max_new_tokens, self.config.language.max_positions - len(token_ids))
+        numbers = map(np.int32, (len(token_ids), budget, options.seed, index))
+        inputs = jax.device_put(tokens, self.everywhere or cache[0].keys.device), grammar, *numbers
         state = programs.first_state(self.definition.unhooked, MODES[options.mode], *inputs)
-        return state.updated(cache=programs.with_slots(scene._cache, slots))
+        return state.updated(cache=cache)
+
+    def compile_decoding(self, prompt_ids: list[int], options: Options, scene: Scene) -> None:
+        """For an answer that is decoded alone. The scene need not be ready."""
+        key = method, _ = self.method(options), len(scene._image_tokens)
+        if key not in self._compiled:
+            self._compiled.add(key)
+            before = len(scene._token_ids)
+            slots = buckets.cache_slots(before + buckets.query_tokens(len(prompt_ids) - 1 - before))
+            cache = programs.with_slots(scene._cache, slots)
+            state = self.first_state(prompt_ids, cache, "", options)
+            params = self.params_on(scene._image_tokens.device)
+            arguments = params, method, None, Sampling.of(options), state, np.int32(1)
+            self.definition.compile(programs.decode, *arguments)
+
+    def to_result(
+        self,
+        image: Image.Image,
+        path: str | None,
+        query: Prompt,
+        options: Options,
+        state: State,
+        timings: Mapping[str, float],
+    ) -> Result:
+        """Of a state on the host."""
+        if state.stop == Stop.NOT_FINITE:
+            raise self.why_not_finite()
+        answer = slice(state.prompt_length, state.length)
+        return parse_answer(
+            state.record.token[answer],
+            state.record.probability[answer],
+            tokenizer=self.tokenizer,
+            tokens=self.config.tokens,
+            image=image,
+            path=path,
+            prompt=query,
+            steps=int(state.steps),
+            stop_reason=Stop(int(state.stop)).name.lower(),
+            timings=timings,
+            guard=options.guard,
+        )
 
     def why_not_finite(self) -> LaJaxError:
         if self._damaged_weight:
@@ -234,15 +287,6 @@ class Engine:
         padded = len(prefix_ids(self.tokenizer, len(scene._image_tokens), scene.template))
         ids = np.array([*scene._token_ids, *query], np.int32)
         return buckets.padded(ids, padded + buckets.JOINED_QUERY), scene._image_tokens, len(ids)
-
-    def query_inputs(self, scene: Scene, query: list[int]) -> tuple[np.ndarray, int, int]:
-        """What `prefill_query` takes beside the cache. The first step feeds the last token."""
-        ids, first_slot = np.array(query[:-1], np.int32), len(scene._token_ids)
-        return (
-            buckets.padded(ids, buckets.query_tokens(len(ids))),
-            first_slot,
-            first_slot + len(ids),
-        )
 
     def _hooked(self, kept: Hooks, added: Hooks) -> "Engine":
         other = copy.copy(self)
@@ -282,9 +326,6 @@ class Engine:
         with self.showing("prefill", scene.grid):
             seconds = _seconds_for(scene._cache, began)
         return replace(scene, timings=scene.timings | {"prefill": seconds})
-
-    def _slots_for(self, scene: Scene, query: list[int]) -> int:
-        return buckets.cache_slots(len(scene._token_ids) + buckets.query_tokens(len(query) - 1))
 
     @property
     def is_on_cpu(self) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from la_jax import shipped
 from la_jax.config import Options
 from la_jax.decoding.generate import generate_with
 from la_jax.files import content_digest
@@ -20,18 +19,15 @@ from la_jax.runtime.engine import Engine
 
 
 def model_digest(engine: Engine, files: Sequence[Path], options: Options) -> str:
-    """Of the weights, and of any edit to the code. An upgrade of la_jax does not change it.
+    """Of the weights, and of any edit in this process. `source.stamp` tells of the source files.
 
     `files` must hold the engine's parameters. They count by content, so they may be moved.
     """
-    weights = content_digest(files) if files else _params_digest(engine)
+    digest = content_digest(files) if files else _params_digest(engine)
     definition = engine.definition
     if definition.is_edited or definition.hooks or MODES[options.mode] not in SHIPPED_MODES:
-        source = shipped.SOURCE * shipped.IS_EDITED  # the host's share is in no program
-        return hashlib.sha256(
-            (weights + source + _program_text(engine, options)).encode()
-        ).hexdigest()
-    return weights
+        digest = hashlib.sha256((digest + _program_text(engine, options)).encode()).hexdigest()
+    return digest
 
 
 def _params_digest(engine: Engine) -> str:

@@ -13,7 +13,7 @@ from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import Method, State, begin
 from la_jax.model.composite import ImageTokens, LocateAnything
-from la_jax.model.qwen2 import KVCache
+from la_jax.model.qwen2 import KVCache, LayerCache
 from la_jax.modes import Mode
 from la_jax.ops.hook_points import reading
 from la_jax.ops.weights import Params
@@ -22,12 +22,12 @@ from la_jax.runtime.definition import program
 BATCH_AXIS = "batch"
 
 
-@program()
+@program(result_like=lambda config, params, patches, grid: patches)
 def encode_image(model: LocateAnything, params: Params, patches: Array, grid: Array) -> ImageTokens:
     return model.bind({"params": params}).encode_image(patches, grid)
 
 
-@program()
+@program(result_like=lambda config, *_: (LayerCache._make("kv"),) * config.language.layers)
 def prefill_image(
     model: LocateAnything, params: Params, token_ids: Array, image_tokens: Array, end: ArrayLike
 ) -> KVCache:
@@ -35,7 +35,7 @@ def prefill_image(
     return model.bind({"params": params}).prefill(token_ids, image_tokens, None, 0, end)[1]
 
 
-@program(donated=["cache"])
+@program(donated=["cache"], result_like=lambda config, params, token_ids, cache, *_: cache)
 def prefill_query(
     model: LocateAnything,
     params: Params,
@@ -91,7 +91,7 @@ def force(
     return forcing.force(bound, method, sampling, state, starts, inputs, room)
 
 
-@program(static=["method", "mesh"], donated=["state"])
+@program(static=["method", "mesh"], donated=["state"], result_like=lambda *each: each[-2])
 def decode(
     model: LocateAnything,
     params: Params,
@@ -109,7 +109,7 @@ def decode(
     if mesh is None:
         return advance(params, sampling, state, max_steps)
     shared, split = PartitionSpec(), PartitionSpec(BATCH_AXIS)
-    specs = shared, shared, split, shared
+    specs = shared, split, split, shared
     on_mesh = jax.shard_map(advance, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
     return on_mesh(params, sampling, state, max_steps)
 

@@ -1,219 +1,214 @@
-"""Taking in questions a little ahead of the model, and reading their images meanwhile."""
+"""A request: all that one question needs, with its keywords parsed and its images held."""
 
-import weakref
-from collections import deque
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import dataclass
-from itertools import islice
+import contextlib
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from PIL import Image
 
-from la_jax.config import Options, Template, check_count
-from la_jax.errors import LaJaxError, OptionError
+from la_jax.config import Options, check_count
+from la_jax.errors import ImageError, LaJaxError, OptionError
+from la_jax.files.digests import file_status
 from la_jax.processing.chat import query_ids
-from la_jax.processing.images import ImageLike, path_of, read_image
+from la_jax.processing.images import Frame, ImageLike, path_of, read_image
 from la_jax.processing.inputs import check_fits
-from la_jax.processing.visual_prompts import VisualPrompt
-from la_jax.prompts import Prompt, Query, detect
-from la_jax.result import Result
+from la_jax.processing.placeholders import PLACEHOLDER, message_ids, with_images
+from la_jax.processing.tiles import Tiling, View
+from la_jax.processing.visual_prompts import KEYWORDS, TEMPLATE, VisualPrompt
+from la_jax.prompts import Prompt, Query, check_prompt, classes_of
 from la_jax.runtime.engine import Engine, Patches
 from la_jax.runtime.scene import Scene
-from la_jax.runtime.several import FurtherImage, Shown, as_list, held, read_examples
 
 Images = ImageLike | Scene | Sequence[ImageLike | Scene]  # an answer is about the first
 Item = tuple[Images, Prompt] | tuple[Images, Prompt, int]
 
-_READERS = 2
-_UNASKED = "?"  # the prompt of a question that has failed already
+ONE_IMAGE = (
+    "A scene, an explanation or an analysis is about one image: "
+    "give several, or a visual prompt, only to ask and score."
+)
 
 
 @dataclass(eq=False)
-class Subject:
-    """An image on its way to being a scene. Neighbouring questions about it share this."""
+class HeldImage:
+    """An image as it was at the time of asking. Requests that share one share its encoding."""
 
-    identity: object
-    source: Future[Patches] | Scene
-    number: int = 0  # counts the images, to share them out among devices
-    scene: Scene | None = None
+    given: Any  # a path, a frame, a scene, or a copy of an image in memory
+    status: object = None  # of its file, which a camera may write anew under the same name
+    number: int = field(default_factory=itertools.count().__next__)  # in the order of arrival
+    _read: Patches | Scene | None = None
+    _tokens: np.ndarray | None = None
 
-    def read(self) -> Patches | Scene:
-        return self.source if isinstance(self.source, Scene) else self.source.result()
-
-    def encoded(
-        self, engine: Engine, template: Template, device: jax.Device, *query: Any
-    ) -> tuple[Scene, dict[str, float]]:
-        """The scene, and the time that it took just now. `query` goes to `Engine.encode`."""
-        spent = {"vision": 0.0, "prefill": 0.0}
-        if self.scene is None:
-            if isinstance(source := self.read(), Scene):
-                self.scene = engine.adopt(source, template)
-            else:
-                self.scene = engine.encode(source, template, device, *query)
-                spent = self.scene.timings
-        return self.scene, spent
-
-
-class Question(NamedTuple):
-    number: int  # its place among the items
-    subject: Subject
-    prompt: Prompt
-    sampling_index: int
-    shown: Shown | None = None  # if it has further images
-    earlier: Result | None = None  # the answer that left out the classes which this asks for
+    @classmethod
+    def of(cls, image: Any, earlier: Sequence["HeldImage"] = ()) -> "HeldImage":
+        """An equal one among `earlier`, or a new one. A video reader may reuse its buffer."""
+        status = None
+        if isinstance(image, str | os.PathLike):
+            with contextlib.suppress(OSError, ValueError):  # reading it will tell
+                status = file_status(Path(image))
+        elif not isinstance(image, Scene | Frame):
+            image = read_image(image)
+        same = (each for each in earlier if (each.given, each.status) == (image, status))
+        return next(same, None) or cls(image, status)
 
     @property
-    def may_ask_again(self) -> bool:
-        prompt = self.prompt
-        return isinstance(prompt, Query) and prompt.asks_again and len(prompt.classes) > 1
+    def path(self) -> str | None:
+        return self.given.path if isinstance(self.given, Scene) else path_of(self.given)
 
-    def asked_again(self, scene: Scene, answer: Result) -> "Question":
-        subject = Subject(None, scene, self.subject.number)
-        return self._replace(subject=subject, prompt=detect(answer.unanswered), earlier=answer)
+    @cached_property
+    def whole(self) -> Image.Image:
+        """To cut tiles from."""
+        return self.given.image if isinstance(self.given, Scene) else self._pixels()
 
-    def prompt_length(self, engine: Engine, template: Template) -> int:
-        """In tokens, with those of its images. This waits until they are read."""
-        first = self.subject.read()
-        if self.shown:
-            return len(self.shown.whole(engine, first, template).token_ids)
-        query = query_ids(engine.tokenizer, self.prompt)
-        return len(engine.prefix_ids(first.grid, template)) + len(query)
+    def read(self, engine: Engine) -> Patches | Scene:
+        if isinstance(self.given, Scene):
+            return self.given
+        return self._read or engine.patches_of(self._pixels(), self.path)
 
-    def ready(
-        self, engine: Engine, options: Options, device: jax.Device, is_alone: bool
-    ) -> tuple[Scene, list[int], dict[str, float]]:
-        """The scene, the query's tokens, and the time that encoding took for this question."""
-        subject, template = self.subject, options.template
-        if self.shown:
-            whole = self.shown.whole(engine, subject.read(), template)
-            scene, first = subject.encoded(engine, template, device)
-            scene, query, spent = whole.after(engine, scene)
-            return scene, query, {stage: first[stage] + spent[stage] for stage in spent}
+    def keep_read(self, engine: Engine) -> Patches | Scene:
+        """For an image after the first, which many requests may show."""
+        self._read = self.read(engine)
+        return self._read
 
-        query = query_ids(engine.tokenizer, self.prompt)
-        check_fits(engine.config, self.prompt_length(engine, template))
+    def tokens(self, engine: Engine, device: jax.Device) -> np.ndarray:
+        """For an image after the first, which goes through the tower alone."""
+        if self._tokens is None:
+            self._tokens = engine.image_tokens(self.keep_read(engine), device)
+        return self._tokens
 
-        def meanwhile(scene: Scene) -> None:
-            if is_alone:
-                engine.compile_decoding(scene, query, options)
-
-        scene, spent = subject.encoded(engine, template, device, query, meanwhile)
-        return scene, query, spent
+    def _pixels(self) -> Image.Image:
+        return self.given if isinstance(self.given, Image.Image) else read_image(self.given)
 
 
-class RequestQueue:
-    """The caller's iterable is only ever advanced on the caller's thread."""
+class PromptTokens(NamedTuple):
+    ids: list[int]  # of the whole conversation, up to the answer
+    shown: Sequence[HeldImage | None] = ()  # with several images, in order; None is the first
 
-    def __init__(self, engine: Engine, items: Iterable[Item], ahead: int) -> None:
-        self.waiting: deque[Question] = deque()
-        self.failure: Exception | None = None  # that ended the items early
-        self._engine, self._items, self._ahead = engine, enumerate(items), ahead
-        self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="la_jax-reader")
-        self._latest: Subject | None = None
-        self._further: list[FurtherImage] = []  # the latest question's
-        # Not a method, which an unfinished generator would call at exit, when modules are gone.
-        self.close = weakref.finalize(self, self._readers.shutdown, wait=False, cancel_futures=True)
+    def image_tokens(self, engine: Engine, scene: Scene) -> list[np.ndarray]:
+        device = scene._image_tokens.device
+        first = engine.image_tokens(scene, device) if self.shown else np.zeros(0)
+        return [each.tokens(engine, device) if each else first for each in self.shown]
 
-    def top_up(self) -> None:
-        if self.failure is not None or len(self.waiting) >= self._ahead:
-            return
-        try:
-            for number, item in islice(self._items, self._ahead - len(self.waiting)):
-                self.waiting.append(self._question(number, item))
-        except Exception as error:  # reading ahead must not cost the earlier items their answers
-            self.failure = error
 
-    def take(self, most: int, before: int) -> list[Question]:
-        """The next questions with numbers below `before`. Their successors begin to be read."""
-        count = min(most, sum(question.number < before for question in self.waiting))
-        taken = [self.waiting.popleft() for _ in range(count)]
-        self.top_up()
-        return taken
+@dataclass(frozen=True)
+class Request:
+    engine: Engine  # the model as it was at the time of asking
+    image: HeldImage
+    prompt: Prompt
+    options: Options
+    index: int = 0  # with the seed, it decides the random numbers
+    further: Sequence[HeldImage] = ()  # the other images, or the visual prompt's examples
+    visual: VisualPrompt | None = None
+    tiling: Tiling | None = None
+    view: View | None = None  # the one tile that a part of a tiled request is about
 
-    def subjects_to_come(self) -> set[Subject]:
-        """Those of the waiting questions, and the one that items still unread may share."""
-        latest = [self._latest] if self._latest and self.waiting else []
-        return {*latest, *(question.subject for question in self.waiting)}
+    @property
+    def query(self) -> Prompt:
+        """For the grammar and the parser. An image in place of a class leaves the labels free."""
+        if isinstance(prompt := self.prompt, Query):
+            return replace(prompt, classes=(), labels=()) if self.visual else prompt
+        is_shown = self.visual or (
+            self.further and any(map(PLACEHOLDER.search, classes_of(prompt)))
+        )
+        return Query((prompt,)) if is_shown else prompt
 
-    def put_back(self, questions: Iterable[Question]) -> None:
-        """To be started again, from their images."""
-        self.waiting.extendleft(sorted(questions, key=lambda each: each.number, reverse=True))
-        for question in self.waiting:
-            question.subject.scene = None
+    def read(self) -> Patches | Scene:
+        """The host's share of encoding the first image."""
+        if self.tiling and self.view:
+            tile = self.tiling.cut(self.image.whole, self.view)
+            return self.engine.patches_of(tile, self.image.path)
+        return self.image.read(self.engine)
 
-    def _question(self, number: int, item: Any) -> Question:
-        images, prompt, index = checked_item(number, item)
-        try:
-            first, *others = map(held, as_list(images))
-            shown = self._shown(prompt, others)
-        except LaJaxError as error:
-            failed: Future[Patches] = Future()
-            failed.set_exception(error)
-            return Question(number, Subject(None, failed), _UNASKED, index)
-        prompt = shown.for_parser if shown else prompt
-        return Question(number, self._subject(first), prompt, index, shown)
+    def prompt_tokens(self, first: Patches | Scene) -> PromptTokens:
+        """It finds all that is wrong with the request before any image is encoded."""
+        engine, template, further = self.engine, self.options.template, list(self.further)
+        if self.visual:
+            message = self.visual.message(self.prompt)
+            further[:0] = map(HeldImage, self.visual.crops(first.image))
+        elif further:
+            message = with_images(self.prompt, 1 + len(further), template)
+        else:
+            ids = engine.prefix_ids(first.grid, template) + query_ids(engine.tokenizer, self.prompt)
+            check_fits(engine.config, len(ids))
+            return PromptTokens(ids)
+        grids = [first.grid, *(each.keep_read(engine).grid for each in further)]
+        counts = list(map(engine.config.vision.image_tokens, grids))
+        ids = message_ids(engine.tokenizer, message, counts, template)
+        check_fits(engine.config, len(ids), len(counts))
+        return PromptTokens(ids, [[None, *further][number - 1] for number in message.images])
 
-    def _shown(self, prompt: Prompt | Shown, others: list[Any]) -> Shown | None:
-        if isinstance(prompt, Shown):
-            if others:
-                raise OptionError(
-                    "A visual prompt searches one image: give the others as visual_prompt too."
-                )
-            return prompt
-        self._further = [
-            next((each for each in self._further if each.source == image), FurtherImage(image))
-            for image in others
-        ]
-        return Shown(prompt, self._further) if others else None
 
-    def _subject(self, image: Any) -> Subject:
-        path = path_of(image)
-        if self._latest is None or self._latest.identity != image:
-            is_scene = isinstance(image, Scene)
-            source = image if is_scene else self._readers.submit(self._patches, image, path)
-            self._latest = Subject(image, source, self._latest.number + 1 if self._latest else 0)
-        return self._latest
+class Requests:
+    """Makes the requests of one call, from its keywords. Neighbours share their equal images."""
 
-    def _patches(self, image: Any, path: str | None) -> Patches:
-        return self._engine.patches_of(
-            image if isinstance(image, Image.Image) else read_image(image), path
+    def __init__(self, engine: Engine, keywords: Mapping[str, Any]) -> None:
+        self.engine, self._visual = engine, VisualPrompt.of(keywords)
+        self.tiling = Tiling.of(keywords.get("tile"), keywords.get("tile_overlap"))
+        rest = {k: v for k, v in keywords.items() if k not in (*KEYWORDS, "tile", "tile_overlap")}
+        self.options = Options.of(rest | {"template": TEMPLATE} if self._visual else rest)
+        self._examples = [HeldImage.of(e) for e in self._visual.examples] if self._visual else []
+        for example in self._examples:  # at once, since a bad one is no fault of any one request
+            example.keep_read(engine)
+        self._latest: list[HeldImage] = []
+
+    @classmethod
+    def for_one_answer(cls, name: str, engine: Engine, keywords: Mapping[str, Any]) -> "Requests":
+        if keywords.keys() & {"tile", "tile_overlap"}:
+            raise OptionError(f"{name} is about one answer, and tiles have many: give it one tile.")
+        return cls(engine, keywords)
+
+    def make(self, images: Images, prompt: Prompt, index: int = 0) -> Request:
+        given = as_list(images)
+        if self.tiling and given[1:]:
+            raise OptionError("Tiles are cut from one image: give one, or leave out tile.")
+        if self._visual and given[1:]:
+            raise OptionError(
+                "A visual prompt searches one image: give the others as visual_prompt too."
+            )
+        first = HeldImage.of(given[0], self._latest[:1])
+        others = [HeldImage.of(image, self._latest[1:]) for image in given[1:]]
+        check_prompt(prompt)
+        self._latest, further = [first, *others], others or self._examples
+        return Request(
+            self.engine, first, prompt, self.options, index, further, self._visual, self.tiling
         )
 
-
-def with_visual_prompt(
-    engine: Engine, items: Iterable[Item], visual: VisualPrompt | None
-) -> Iterable[Any]:
-    """The items for a `RequestQueue`. They share the examples, which are encoded once."""
-    if visual is None:
-        return items
-    examples = read_examples(engine, visual)
-    checked = (checked_item(number, item) for number, item in enumerate(items))
-    return ((images, Shown(prompt, examples, visual), index) for images, prompt, index in checked)
-
-
-def ready_alone(
-    engine: Engine, items: Iterable[Item], options: Options
-) -> tuple[Scene, Prompt, list[int]]:
-    """The scene of the only item, its prompt as the parser takes it, and its query's tokens."""
-    with closing(RequestQueue(engine, items, ahead=1)) as queue:
-        queue.top_up()
-        if queue.failure is not None:
-            raise queue.failure
-        question = queue.waiting[0]
-        scene, query, _ = question.ready(engine, options, engine.devices[0], is_alone=False)
-    return scene, question.prompt, query
+    def of_item(self, number: int, item: Any) -> Request | LaJaxError:
+        """A bad image or prompt is that item's error. Anything but an item is the caller's."""
+        if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+            raise OptionError(f"Item {number} is no pair: give each as (image, prompt).")
+        check_count("An item's index", index := (*item, number)[2], least=0)
+        try:
+            return self.make(item[0], item[1], index)
+        except LaJaxError as error:
+            return error
 
 
-def checked_item(number: int, item: Any) -> tuple[Any, Prompt, int]:
-    """The image, the prompt and the index for sampling."""
-    if not isinstance(item, tuple | list) or len(item) not in (2, 3):
-        raise OptionError(f"Item {number} is no pair: give each as (image, prompt).")
-    index = item[2] if len(item) == 3 else number
-    check_count("An item's index", index, least=0)
-    return item[0], item[1], index
+def as_list(images: Any) -> list[Any]:
+    """What `ask` takes as its image: one, or a list of them."""
+    if not isinstance(images, list | tuple):
+        return [images]
+    if not images:
+        raise ImageError("The list of images is empty: give at least one.")
+    return list(images)
+
+
+def only_image(images: Any, refusal: str = ONE_IMAGE) -> Any:
+    first, *others = as_list(images)
+    if others:
+        raise OptionError(refusal)
+    return first
+
+
+def refuse_visual_prompt(options: Mapping[str, Any]) -> None:
+    if VisualPrompt.of(options):
+        raise OptionError(ONE_IMAGE)
 
 
 def derived_index(index: int, part: int) -> int:

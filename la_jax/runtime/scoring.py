@@ -1,8 +1,9 @@
 """Forcing an answer on a scene: its score, and the steps in which it would have been decoded."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,22 +11,24 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from la_jax.config import Options, TokenIds
-from la_jax.decoding.forcing import Forced, takes_blocks, unit_length
+from la_jax.decoding.forcing import Forced, takes_blocks
 from la_jax.decoding.grammar import Grammar
+from la_jax.decoding.rules import units
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.scoring import score_at
 from la_jax.decoding.state import BLOCK, Method, Record, State
 from la_jax.errors import LaJaxError, PromptError
 from la_jax.model.composite import LocateAnything
+from la_jax.model.qwen2 import KVCache
 from la_jax.ops.weights import Params
 from la_jax.processing.chat import answer_ids, query_ids
 from la_jax.processing.parser import parse_answer
 from la_jax.prompts import Prompt
 from la_jax.result import Result
 from la_jax.runtime import buckets, programs
-from la_jax.runtime.answering import Answer
 from la_jax.runtime.definition import program
 from la_jax.runtime.engine import Engine
+from la_jax.runtime.requests import PromptTokens
 from la_jax.runtime.scene import Scene
 
 AnswerLike = str | Sequence[int] | np.ndarray | jax.Array | Result
@@ -51,13 +54,13 @@ class Score:
 @dataclass(frozen=True)
 class Forcing:
     score: Score
-    answer: Answer
+    record: Record  # in NumPy, of the prompt and then the answer
     last: State  # after the last step
     block_starts: list[int]  # places in the answer
 
     def states(self) -> list[State]:
         """Before each step, without a cache, a record or a guard."""
-        first, record = self.answer.prompt_length, self.answer.record
+        first, record = int(self.last.prompt_length), self.record
         lengths = first + np.flatnonzero(np.diff(record.step[first:], prepend=-1))
         blank = jax.tree.map(lambda field: field[:0], record)
         last = jax.tree.map(np.array, self.last.updated(cache=(), record=blank, guard=None))
@@ -101,27 +104,28 @@ def force_answer(
     prompt: Prompt,
     ids: list[int],
     options: Options,
-    query: list[int] | None = None,  # what is left of the prompt, if the scene holds a part of it
+    tokens: PromptTokens | None = None,  # needed only if the prompt shows further images
 ) -> Forcing:
-    query, began = query or query_ids(engine.tokenizer, prompt), time.perf_counter()
-    first, marks = len(scene._token_ids) + len(query), engine.config.tokens
-    if (length := first + len(ids)) > (context := engine.config.language.max_positions):
+    began, marks = time.perf_counter(), engine.config.tokens
+    tokens = tokens or PromptTokens([*scene._token_ids, *query_ids(engine.tokenizer, prompt)])
+    if (length := len(tokens.ids) + len(ids)) > (context := engine.config.language.max_positions):
         raise PromptError(
             f"The image, the query and the answer take {length:,} tokens, and the model's context "
             f"is {context:,}: shorten the answer or lower --max-patches."
         )
-    starts = (
-        list(_likely_starts(ids, 0, marks)) if takes_blocks(engine.method(options).mode) else []
-    )
-    forced, state = _force(engine, scene, query, prompt, ids, starts, options)
+    starts = _likely_starts(ids, 0, marks) if takes_blocks(engine.method(options).mode) else []
+    cache, cached = scene._cache, len(scene._token_ids)
+    if images := tokens.image_tokens(engine, scene):
+        cache, cached = engine.prefill(scene, tokens.ids, images), len(tokens.ids) - 1
+    force = partial(_force, engine, cache, cached, tokens.ids, prompt, options, ids)
+    forced, state = force(starts)
     while forced.lacks_block.any():  # the model cut a label elsewhere, or the answer is malformed
         lacking = int(forced.lacks_block.argmax())
-        starts = [at for at in starts if at < lacking] + list(_likely_starts(ids, lacking, marks))
-        forced, state = _force(engine, scene, query, prompt, ids, starts, options)
+        starts = [at for at in starts if at < lacking] + _likely_starts(ids, lacking, marks)
+        forced, state = force(starts)
     if np.isnan(log_probabilities := np.asarray(forced.log_probabilities)).any():
         raise engine.why_not_finite()
 
-    record = _record([*scene._token_ids, *query], ids, forced)
     result = parse_answer(
         ids,
         np.exp(log_probabilities),
@@ -137,7 +141,7 @@ def force_answer(
     )
     score = Score(log_probabilities, [engine.tokenizer.decode([t]) for t in ids], result)
     taken = np.flatnonzero(forced.starts_step & forced.from_block).tolist()
-    return Forcing(score, Answer(result, record, first), state, taken)
+    return Forcing(score, _record(tokens.ids, ids, forced), state, taken)
 
 
 def score_gradient(
@@ -180,28 +184,26 @@ def _gradient(
     return jax.grad(total)(image_tokens)
 
 
-def _likely_starts(ids: list[int], place: int, marks: TokenIds) -> Iterator[int]:
-    padded = np.array(ids + [marks.null] * BLOCK)
-    while place < len(ids):
-        yield place
-        place += int(unit_length(padded[place : place + BLOCK], marks))
+def _likely_starts(ids: list[int], place: int, marks: TokenIds) -> list[int]:
+    return [unit.start for unit in units(ids, marks, place)]
 
 
 def _force(
     engine: Engine,
-    scene: Scene,
-    query: list[int],
+    cache: KVCache,
+    cached: int,
+    prompt_ids: list[int],
     prompt: Prompt,
+    options: Options,
     ids: list[int],
     starts: list[int],
-    options: Options,
 ) -> tuple[Forced, State]:
-    """One forward pass over the query, the answer and its blocks."""
-    cached, room = len(scene._token_ids), buckets.answer_tokens(len(ids))
-    inputs, blocks = buckets.query_tokens(len(query) - 1) + room, buckets.blocks(len(starts))
-    slots = buckets.cache_slots(cached + inputs + BLOCK * blocks)
-    state = engine.first_state(scene, query + ids, prompt, slots, options, 0)
-    state = state.updated(prompt_length=np.int32(cached + len(query)), cached=np.int32(cached))
+    """One forward pass over what the cache lacks of the prompt, the answer and its blocks."""
+    room, blocks = buckets.answer_tokens(len(ids)), buckets.blocks(len(starts))
+    inputs = buckets.query_tokens(len(prompt_ids) - 1 - cached) + room
+    cache = programs.with_slots(cache, buckets.cache_slots(cached + inputs + BLOCK * blocks))
+    state = engine.first_state(prompt_ids + ids, cache, prompt, options)
+    state = state.updated(prompt_length=np.int32(len(prompt_ids)), cached=np.int32(cached))
     forced, cache = programs.force(
         engine.definition,
         engine.params_on(state.length.device),

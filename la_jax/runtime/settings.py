@@ -1,8 +1,10 @@
 """Settings of the whole process. Importing this module does not start JAX."""
 
+import contextlib
 import os
 import tempfile
 import warnings
+from functools import cache
 from pathlib import Path
 
 from la_jax.files import cache_folder
@@ -22,31 +24,47 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def programs_folder() -> Path:
+    return cache_folder() / "programs"
+
+
+def keeps_programs() -> bool:
+    import jax
+
+    values = jax.config.values
+    return bool(values["jax_enable_compilation_cache"] and values["jax_compilation_cache_dir"])
+
+
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent cache, unless the user has placed it or the folder is unwritable."""
     import jax
     from jax.experimental.compilation_cache import compilation_cache
 
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    folder = cache_folder() / "programs"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        (folder := programs_folder()).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        _drop_half_written(folder)
+        _make_room(folder)
     except OSError:
+        return
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     # A damaged entry or a full disk only costs a compilation.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
     compilation_cache.reset_cache()  # an earlier compilation may have found it turned off
 
 
-def _drop_half_written(folder: Path) -> None:
-    """JAX stamps an entry once it is whole, and adds no more while one lacks its stamp."""
-    for entry in folder.glob("*-cache"):
-        stamp = entry.with_name(entry.name.removesuffix("cache") + "atime")
-        if not (stamp.exists() and stamp.stat().st_size):
-            entry.unlink(missing_ok=True)
+@cache
+def _make_room(folder: Path) -> None:
+    """Once in a process. Given a limit of its own, JAX would list every entry at each write."""
+    entries = []
+    for entry in folder.iterdir():
+        with contextlib.suppress(OSError):  # another process may be at it too
+            entries.append((entry.stat(), entry))
+    total = 0
+    for status, entry in sorted(entries, key=lambda e: -max(e[0].st_atime, e[0].st_mtime)):
+        total += status.st_size
+        if total > CACHE_BYTES or not status.st_size:  # JAX never writes over a failed entry
+            with contextlib.suppress(OSError):
+                entry.unlink()

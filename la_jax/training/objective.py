@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from la_jax.model.composite import ImageTokens, LocateAnything
 from la_jax.model.qwen2 import Hidden
-from la_jax.ops.repeating import recomputing_layers
+from la_jax.ops.recomputing import recomputing_layers
 from la_jax.ops.weights import Params
 from la_jax.training.sequence import NO_TARGET, TrainingSequence
 

@@ -4,13 +4,15 @@ First comes the whole conversation, read causally: that teaches token steps. Aft
 block for each unit of the answer, placed and masked just as a block step would meet it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from la_jax.config import Config
+from la_jax.decoding.rules import units
+from la_jax.decoding.steps import block_inputs
 from la_jax.processing.tokenizer import Tokenizer
 
 NO_TARGET = -100
@@ -43,29 +45,14 @@ def training_sequence(
     targets = [NO_TARGET] * (len(prompt) - 1) + [*answer, tokens.end]
     targets += [NO_TARGET] * (len(token_ids) - len(targets))
 
-    anchor = len(prompt) - 1  # the token before the unit
-    for unit in [*_units(answer, config), [tokens.end]]:
-        start = len(token_ids)
-        token_ids += [token_ids[anchor]] + [tokens.text_mask] * (size - 1)
-        positions += range(anchor, anchor + size)
-        mask += [(anchor, start, start + size)] * size
-        targets += unit + [tokens.null] * (size - len(unit))
-        anchor += len(unit)
+    whole = [*answer, tokens.end]
+    for unit in units(whole, tokens):
+        length = len(prompt) + unit.start
+        block = block_inputs(config, token_ids[length - 1], length, len(token_ids))
+        token_ids += block.token_ids.tolist()
+        positions += block.positions.tolist()
+        mask += block.mask.tolist()
+        targets += whole[unit.start : unit.stop] + [tokens.null] * (size - len(unit))
     return TrainingSequence(
         *(np.array(each, np.int32) for each in (token_ids, positions, mask, targets))
     )
-
-
-def _units(answer: Sequence[int], config: Config) -> Iterator[list[int]]:
-    """What one block step should commit: a box, or up to a block's worth of a label."""
-    unit: list[int] = []
-    for token in answer:
-        unit.append(token)
-        if len(unit) == config.block_size or token in (
-            config.tokens.ref_end,
-            config.tokens.box_end,
-        ):
-            yield unit
-            unit = []
-    if unit:
-        yield unit

@@ -2,12 +2,9 @@
 
 import contextlib
 import logging
-from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from la_jax.config import CLASSES_PER_QUERY, Options
 from la_jax.data.dataset import Sample, Target
@@ -20,7 +17,8 @@ from la_jax.data.readers.conversations import (
 )
 from la_jax.errors import ImageError, LaJaxError
 from la_jax.evaluation import Dataset, Evaluation, evaluate
-from la_jax.evaluation.outcomes import Outcome, Prediction
+from la_jax.evaluation.asking import predictions_of
+from la_jax.evaluation.outcomes import Outcome
 from la_jax.processing.visual_prompts import TEMPLATE, crop
 from la_jax.prompts import COORDINATE_SCALE
 from la_jax.result import Result
@@ -54,7 +52,7 @@ def visual_prompt_score(locator: "Locator", dataset: Dataset, recipe: Recipe) ->
     """With an example of each class that can have one. None if there is none, or none is taught."""
     files, samples = find_files(with_further_images(dataset)), list[Sample]()
 
-    def items() -> Iterator["Item"]:
+    def groups() -> Iterator[tuple[None, list["Item"]]]:
         for sample in dataset.samples:
             if not visual_share(dataset, sample, recipe):
                 continue
@@ -66,11 +64,11 @@ def visual_prompt_score(locator: "Locator", dataset: Dataset, recipe: Recipe) ->
                         Sample(len(samples), sample.file_name, "phrases", (label,), truth)
                     )
                     images = [*(each.image for each in framed), crop(framed[0].image, boxes[0])]
-                    yield images, visual_question(dataset, sample, label), len(samples)
+                    yield None, [(images, visual_question(dataset, sample, label), len(samples))]
 
     with _no_advice_on_cut_answers():
-        answers = locator.ask_many(items(), template=TEMPLATE, max_new_tokens=_budget(dataset))
-        outcomes = list(map(_outcome, answers))
+        answers = locator.ask_groups(groups(), template=TEMPLATE, max_new_tokens=_budget(dataset))
+        outcomes = [_outcome(answer) for _, (answer,) in answers]
     return Evaluation(Conversations(tuple(samples), "paper"), outcomes).score if samples else None
 
 
@@ -94,23 +92,20 @@ def _evaluate_conversations(
 ) -> Evaluation:
     """An exchange that cannot be answered counts as a miss."""
     files, outcomes = find_files(with_further_images(dataset)), [Outcome()] * len(dataset)
-    asked = deque[int]()
 
-    def items(has_several: bool) -> Iterator["Item"]:
+    def groups(has_several: bool) -> Iterator[tuple[int, list["Item"]]]:
         for position, sample in enumerate(dataset.samples):
             if bool(showing_of(dataset, sample).further) == has_several:
                 with contextlib.suppress(ImageError):
                     images = [each.image for each in _load(dataset, sample, files)]
-                    asked.append(position)
-                    prompt = dataset.exchanges[sample.id].prompt
-                    yield images if has_several else images[0], prompt, position
+                    yield position, [(images, dataset.exchanges[sample.id].prompt, position)]
 
     # The templates place several images differently, so those are asked about as they are taught.
     for has_several, template in (False, Options.template), (True, recipe.template):
-        for answer in locator.ask_many(
-            items(has_several), template=template, max_new_tokens=_budget(dataset)
+        for position, (answer,) in locator.ask_groups(
+            groups(has_several), template=template, max_new_tokens=_budget(dataset)
         ):
-            outcomes[asked.popleft()] = _outcome(answer)
+            outcomes[position] = _outcome(answer)
     return Evaluation(dataset, outcomes)
 
 
@@ -121,7 +116,4 @@ def _load(dataset: Dataset, sample: Sample, files: Mapping[str, Path]) -> list[F
 def _outcome(result: Result | LaJaxError) -> Outcome:
     if isinstance(result, LaJaxError):
         return Outcome()
-    scale = COORDINATE_SCALE / np.array(result.size)
-    boxes = zip(result.labels, result.xyxy * np.tile(scale, 2), result.confidence, strict=True)
-    points = zip(result.point_labels, result.points * scale, result.point_confidence, strict=True)
-    return Outcome(tuple(Prediction(name, tuple(at), c) for name, at, c in (*boxes, *points)))
+    return Outcome(tuple(predictions_of(result, (COORDINATE_SCALE, COORDINATE_SCALE))))

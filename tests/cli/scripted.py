@@ -12,20 +12,20 @@ BOX = "<box><100><200><500><1000></box>"
 class ScriptedLocator:
     def __init__(self):
         self.checkpoint = open_checkpoint("demo")
-        self.config, self.files, self.digest = self.checkpoint.config, [], "weights"
+        self.config, self.files, self.weights = self.checkpoint.config, [], "weights"
         self.answer = f"<ref>Cat</ref>{BOX}<ref>dog</ref>{BOX}<|im_end|>"
         self.stop_reason = "end"
         self.items = []  # every frame and prompt that it has answered
         self.before_item = {}  # position among those -> something to do
 
-    def _digest(self, options):
-        return self.digest
+    def digest(self, options):
+        return self.weights
 
-    def _is_on_cpu(self):
-        return True
-
-    def ask_many(self, items, batch_size=None, **options):
+    def ask_groups(self, groups, batch_size=None, repeatable=False, **options):
         self.batch_size, self.options = batch_size, options
+        return ((tag, list(self._answers(items))) for tag, items in filter(None, groups))
+
+    def _answers(self, items):
         ids = self.checkpoint.tokenizer.encode(self.answer)
         for frame, prompt, _ in items:
             self.before_item.pop(len(self.items), lambda: None)()

@@ -1,6 +1,7 @@
 """Every image and class is read, or else named in a warning or an error."""
 
 import io
+import json
 import os
 import shutil
 import sys
@@ -100,3 +101,18 @@ def test_a_file_that_holds_no_classes_is_refused(command, name):
 def test_a_file_given_twice_counts_once(command):
     outcome = command("--input", "photos", Path("photos/a.png").absolute(), "--query", "a")
     assert len(outcome.records) == 3
+
+
+def test_each_path_on_stdin_is_answered_as_it_arrives(command, locator, monkeypatch):
+    reading, writing = os.pipe()
+    monkeypatch.setattr(sys, "stdin", open(reading))  # noqa: PTH123, SIM115
+    os.write(writing, b"photos/sub/a.png\n")
+    # Each later path is sent only once the one before is being answered.
+    locator.before_item[0] = lambda: os.write(writing, b"missing.png\nphotos/b.webp\n")
+    locator.before_item[1] = lambda: os.close(writing)
+    outcome = command("--input", "-", "--classes", "cat", "--coco", "c.json")
+    assert paths(outcome) == ["photos/sub/a.png", "missing.png", "photos/b.webp"]
+    assert ["error" in record for record in outcome.records] == [False, True, False]
+    images = json.loads(Path("c.json").read_text())["images"]
+    assert [image["file_name"] for image in images] == ["photos/sub/a.png", "photos/b.webp"]
+    assert not list(Path().glob("*.bak"))

@@ -94,7 +94,7 @@ def test_filters_and_further_outputs_redo_no_image(command, locator):
 def test_results_of_other_settings_are_kept(command, locator, change):
     command(*BOTH), locator.asked()
     before, locator.answer = read("out.jsonl", "labels.json"), "<|im_end|>"
-    locator.digest += change * (change == "model")
+    locator.weights += change * (change == "model")
     err = command(*BOTH, *change.replace("model", "").split()).err
     assert locator.asked() == ALL
     assert read("out.jsonl.bak", "labels.json.bak") == before

@@ -171,7 +171,7 @@ def test_a_wrong_number_of_traced_image_tokens_gives_nan():
 
 
 def test_an_edited_layer_keeps_its_path_and_its_gradient_when_it_is_recomputed():
-    from la_jax.ops.repeating import recomputing_layers
+    from la_jax.ops.recomputing import recomputing_layers
 
     config, params, _ = job()
     x = np.random.default_rng(0).normal(size=(3, config.language.width)).astype(np.float32)

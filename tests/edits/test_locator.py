@@ -2,8 +2,10 @@
 
 import argparse
 import gc
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import flax.linen as nn
 import jax
@@ -39,7 +41,7 @@ def test_with_interceptor_changes_the_new_locator_alone(tuned_locator, plain, wi
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(answer, [hooked, tuned_locator]))
     assert same(found[0], without_mlp) and same(found[1], plain)
-    batch = hooked.ask_many([QUESTION] * 2, 2, **SHORT)
+    batch = hooked.ask_many([(QUESTION[0], QUESTION[1].text)] * 2, 2, **SHORT)
     assert [result.token_ids for result in batch] == [without_mlp[0]] * 2
 
     gone = weakref.ref(interceptor)
@@ -137,3 +139,50 @@ def test_edits_that_cannot_take_effect_are_named(tuned_locator, monkeypatch, cap
     monkeypatch.setattr("la_jax.model.layers.RMSNorm", object)
     tuned_locator.with_params(params)._current_engine()
     assert "la_jax.model.qwen2 has imported the original" in caplog.text
+
+
+FACTORS = {"mlp": 1}
+
+
+@dataclass(slots=True)
+class Slotted:
+    factor: float = 1
+
+
+class WithProperty:
+    @property
+    def factor(self):
+        return FACTORS["mlp"]
+
+    @factor.setter
+    def factor(self, value):
+        FACTORS["mlp"] = value
+
+
+class InTheEnvironment:
+    factor = property(
+        lambda _: float(os.environ["FACTOR"]), lambda _, value: os.environ.update(FACTOR=str(value))
+    )
+
+
+@pytest.mark.parametrize("kind", [Slotted, WithProperty, InTheEnvironment])
+def test_whatever_a_hook_reads_may_change(tuned_locator, plain, without_mlp, monkeypatch, kind):
+    monkeypatch.setenv("FACTOR", "1")
+    (settings := kind()).factor = 1
+    hooked = tuned_locator.with_hooks({"/".join(MLP): lambda x, at: x * settings.factor})
+    scene, digest = hooked.encode(QUESTION[0]), hooked.digest(la_jax.Options(mode="slow"))
+    assert same(answer(hooked, scene), plain)
+    settings.factor = 0
+    assert same(answer(hooked, scene), without_mlp)
+    assert hooked.digest(la_jax.Options(mode="slow")) != digest
+
+
+@pytest.mark.parametrize("kind", [Slotted, WithProperty])
+def test_an_interceptor_may_read_a_slot_or_a_property(tuned_locator, kind):
+    (settings := kind()).factor = 1
+    edited = tuned_locator.with_interceptor(
+        lambda *each: scaling(("projector",), settings.factor)(*each)
+    )
+    assert np.any(edited.encode(QUESTION[0]).image_tokens)
+    settings.factor = 0
+    assert not np.any(edited.encode(QUESTION[0]).image_tokens)

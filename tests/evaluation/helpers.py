@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import islice
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from la_jax.evaluation import read_dataset, score
 from la_jax.files import content_digest
 from la_jax.processing.chat import answer_ids
 from la_jax.processing.parser import parse_answer
+from la_jax.runtime.requests import as_list
 from tests.support import DATA
 
 GOLDEN = DATA / "evaluation"
@@ -65,26 +67,22 @@ def _checkpoint():
 class Scripted:
     """Answers with `script(prompt text)`, and reads a few items ahead as batching does."""
 
-    backend = "scripted"
+    backend, hook_patterns = "scripted", ()
 
     def __init__(self, script, stop_reason="end"):
         self.script, self.stop_reason = script, stop_reason
         self.config, self.files = _checkpoint().config, _checkpoint().files
         self.asked, self.options = [], None
 
-    def ask_many(self, items, batch_size=None, **options):
-        self.options = options
-        items = iter(items)
-        while batch := [item for _, item in zip(range(3), items, strict=False)]:
-            self.asked += batch
-            for image, prompt, _ in batch:
-                yield self._answer(image[0] if isinstance(image, list) else image, prompt)
+    def ask_groups(self, groups, batch_size=None, **options):
+        self.options, groups = options, iter(groups)
+        while batch := list(islice(groups, 3)):
+            self.asked += [item for _, items in batch for item in items]
+            for tag, items in batch:
+                yield tag, [self._answer(as_list(image)[0], prompt) for image, prompt, _ in items]
 
-    def _digest(self, options):
+    def digest(self, options):
         return content_digest(self.files)
-
-    def _hook_patterns(self):
-        return []
 
     def _answer(self, image, prompt):
         answer = self.script(str(prompt))

@@ -10,8 +10,8 @@ from PIL import Image
 from benchmarks.golden import question
 from la_jax.config import Config
 from la_jax.errors import ImageError, LaJaxError
-from la_jax.runtime import sizing
-from la_jax.runtime.batch import Batch
+from la_jax.runtime import scheduler
+from la_jax.runtime.batch import Batch, size_that_fits
 from la_jax.runtime.engine import Engine
 from tests.runtime.test_batches import HYBRID, golden, tokens
 
@@ -32,9 +32,14 @@ def before(monkeypatch, owner, name, note):
 
 @pytest.fixture
 def sizes(monkeypatch):
-    """Of each batch that has been made."""
-    made = []
-    before(monkeypatch, Batch, "__init__", lambda _, __, ___, size, *____: made.append(size))
+    """Each size that the batch has been given, in turn."""
+    made, make_room = [], Batch.make_room
+
+    def noted(batch, *arguments, **named):
+        make_room(batch, *arguments, **named)
+        made.extend([batch.size] if made[-1:] != [batch.size] else [])
+
+    monkeypatch.setattr(Batch, "make_room", noted)
     return made
 
 
@@ -59,7 +64,7 @@ def test_a_batch_that_runs_out_goes_on_smaller(
     items = [(tmp_path / "gone.png", "a"), *map(question, RUNS)]
     missing, *results = exact_locator.ask_many(items, 4, **SETTINGS)
     assert isinstance(missing, ImageError) and tokens(results) == golden(RUNS)
-    assert [size for size in sizes if size] == [4, 2, 1]
+    assert sizes == [4, 2, 1]
     assert "Out of memory with a batch of 4: going on with 2." in caplog.text
 
 
@@ -83,27 +88,29 @@ def test_another_failure_is_not_retried(exact_locator, monkeypatch):
         list(exact_locator.ask_many(map(question, RUNS), 4, **SETTINGS))
 
 
-@pytest.mark.parametrize(("wanted", "expected"), [(None, [4, 1, 4]), (4, [4])])
+@pytest.mark.parametrize(("wanted", "is_alone"), [(None, True), (4, False)])
 def test_a_long_prompt_gets_a_smaller_batch_unless_a_size_is_given(
-    exact_locator, monkeypatch, sizes, wanted, expected
+    exact_locator, monkeypatch, wanted, is_alone
 ):
-    fits, config = sizing.size_that_fits, exact_locator.config
+    fits, config = size_that_fits, exact_locator.config
     free = next(free for free in range(0, 2**30, 2**16) if fits(config, 256, free) == 4)
-    monkeypatch.setattr(sizing, "free_bytes", lambda _: free)
+    monkeypatch.setattr(scheduler, "free_bytes", lambda _: free)
     runs = list(itertools.islice(itertools.cycle(RUNS), 20))
     items = [*map(question, runs)]
-    items.insert(10, (items[0][0], "a " * 40000))  # refused in its turn, so it compiles nothing
+    items.insert(10, (items[0][0], "a " * 200))
+    beside = []  # the long one
+    before(monkeypatch, Batch, "advance", lambda b: b.state.slots > 256 and beside.append(b.size))
     results = list(exact_locator.ask_many(items, wanted, **SETTINGS))
     assert tokens(results[:10] + results[11:]) == golden(runs)
-    assert [size for size in sizes if size] == expected
+    assert (max(beside) < 4) == is_alone
 
 
 def test_a_scene_goes_once_its_questions_have_started(exact_locator, monkeypatch):
     scenes, alive = weakref.WeakSet(), []
-    before(monkeypatch, Engine, "start", lambda _, scene, *__: scenes.add(scene))
+    before(monkeypatch, Engine, "prefill", lambda _, scene, *__: scenes.add(scene))
     before(monkeypatch, Batch, "advance", lambda _: alive.append(len(scenes)))
     list(exact_locator.ask_many(map(question, RUNS[:4]), 4, **SETTINGS))
-    assert alive and not any(alive)
+    assert alive and max(alive) == 1  # the latest, for a question that may follow
 
 
 @pytest.mark.parametrize(
@@ -117,4 +124,4 @@ def test_a_scene_goes_once_its_questions_have_started(exact_locator, monkeypatch
 )
 def test_the_real_models_batch(backend, slots, gigabytes, size):
     config = Config.locate_anything_3b().with_backend(backend)
-    assert sizing.size_that_fits(config, slots, int(gigabytes * 1e9)) == size
+    assert size_that_fits(config, slots, int(gigabytes * 1e9)) == size

@@ -14,8 +14,7 @@ import pytest
 from benchmarks import seeded
 from la_jax.ops import compiler, native
 from la_jax.processing.patches import resized_size
-from la_jax.runtime import buckets, programs
-from la_jax.runtime.settings import _drop_half_written
+from la_jax.runtime import buckets, programs, settings
 from tests.environment import as_a_user_has_it
 from tests.support import ROOT
 
@@ -54,17 +53,13 @@ print(jax.jit(lambda x: x + 1)(numpy.int32(1)))
         entry.write_bytes(b"rubbish")
 
 
-def test_half_written_cache_entries_are_dropped(tmp_path):
-    for name, content in {
-        "a-cache": "1",
-        "a-atime": "1",
-        "b-cache": "1",
-        "c-cache": "1",
-        "c-atime": "",
-    }.items():
-        (tmp_path / name).write_text(content)
-    _drop_half_written(tmp_path)
-    assert [entry.name for entry in tmp_path.glob("*-cache")] == ["a-cache"]
+def test_the_cache_drops_empty_entries_and_those_unused_for_longest(tmp_path, monkeypatch):
+    monkeypatch.setattr(settings, "CACHE_BYTES", 25)
+    for age, (name, size) in enumerate({"empty": 0, "new": 10, "used": 10, "old": 10}.items()):
+        (tmp_path / name).write_bytes(bytes(size))
+        os.utime(tmp_path / name, (1000 - age, 1 if name == "used" else 1000 - age))
+    settings._make_room(tmp_path)
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["new", "used"]
 
 
 def test_a_missing_compiler_is_an_obstacle_and_no_failure(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from la_jax import Locator, demo, detect, evaluate, prompts
 from la_jax.errors import ImageError
-from la_jax.processing.tiles import Tiling, join
+from la_jax.processing.tiles import Sightings, Tiling
 from la_jax.result import Found, columns_of
 from tests.support import FIELD, lengthy, slow
 
@@ -63,7 +63,9 @@ def test_a_box_within_a_larger_one_stays_only_if_a_second_look_finds_it(some_res
 
     views = Tiling.of((280, 224), 0.25).views(*image.size)
     results = [seeing(small), *[seeing()] * (len(views) - 2), seeing(large)]
-    joined = join(results, views, lambda _: seeing(small) if is_real else seeing())
+    sightings = Sightings(results, views)
+    assert sightings.in_doubt.tolist() == [small]
+    joined = sightings.joined([seeing(small) if is_real else seeing()])
     assert joined.xyxy.tolist() == [small] * is_real + [large]
 
 
@@ -78,7 +80,7 @@ def test_a_perfect_model_finds_an_object_of_any_size_once(some_result, data, ove
         part = np.clip(box, view.box[:2] * 2, view.box[2:] * 2).astype(float)
         found = [Found(part, "a", 0.5, 0)] if (part[2:] > part[:2]).all() else []
         results.append(replace(some_result, image=image, **columns_of(found, ["a"])))
-    assert join(results, views, look_at=None).xyxy.tolist() == [box]
+    assert Sightings(results, views).joined([]).xyxy.tolist() == [box]
 
 
 def test_a_bad_image_among_tiled_ones_fails_alone(tuned_locator):

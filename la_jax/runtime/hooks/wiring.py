@@ -4,6 +4,7 @@ Wherever a hook changes one layer's activation, every layer gets a switch betwee
 none. Which way each switch goes is an argument too, so a sweep over the layers compiles once.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from la_jax.runtime.hooks.forms import Form, split
 from la_jax.runtime.hooks.sites import Run, Site
 
 Hook = Callable[[Array, At], Any]
+Traced = tuple[Form, list[Array]] | None  # with its values; None changes nothing
 
 _MOST_SHARED_FORMS = 3  # with more, each layer compiles only its own
 
@@ -53,6 +55,7 @@ class Hooks:
     def __init__(self, pairs: Iterable[tuple[str, Hook]] = ()) -> None:
         self.pairs = tuple(pairs)
         self._wirings: dict[tuple[Site, ...], Wiring] = {}
+        self._latest: dict[str, tuple[Site, Traced]] = {}  # by the activation's name
         self.note_state()
 
     def __bool__(self) -> bool:
@@ -63,11 +66,22 @@ class Hooks:
         self._state = edits.reachable(*(function for _, function in self.pairs))
 
     def is_current(self) -> bool:
+        """Whether they would do what they did. Only tracing them again shows all that they read."""
+        if not self._reads_the_same():
+            return False
+        try:
+            return all(
+                _is_same(self._traced(site), then) for site, then in [*self._latest.values()]
+            )
+        finally:
+            self.note_state()
+
+    def _reads_the_same(self) -> bool:
         return edits.are_same(self._state, Hooks(self.pairs)._state)
 
     def wiring(self, sites: tuple[Site, ...]) -> Wiring:
         if sites not in self._wirings:
-            if not self.is_current():
+            if not self._reads_the_same():
                 raise EditError(
                     "A value that a hook reads has changed since this was asked for: "
                     "call the Locator again."
@@ -83,7 +97,9 @@ class Hooks:
         return self._wirings[sites]
 
     def _switches(self, sites: Sequence[Site]) -> Iterable[tuple[Site, Switch]]:
-        own = {site: found for site in sites if (found := self._traced(site))}
+        traced = {site: self._traced(site) for site in sites if self._functions(site)}
+        self._latest |= {site.name: (site, found) for site, found in traced.items()}
+        own = {site: found for site, found in traced.items() if found}
         shared = dict(own.values())  # a layer that does not choose a form may have any values
         for site in sites:
             chosen = dict([own[site]] if site in own else [])
@@ -91,14 +107,13 @@ class Hooks:
                 choice = 1 + list(forms).index(own[site][0]) if chosen else 0
                 yield site, Switch(_placed(np.int32(choice)), (*forms.values(),), (*forms,))
 
-    def _traced(self, site: Site) -> tuple[Form, list[Array]] | None:
-        functions = [f for pattern, f in self.pairs if names.matches(site.name, pattern)]
-        if not functions:
-            return None
+    def _functions(self, site: Site) -> list[Hook]:
+        return [function for pattern, function in self.pairs if names.matches(site.name, pattern)]
 
+    def _traced(self, site: Site) -> Traced:
         def change(x: Array, tokens: Tokens, keys: Tokens | None) -> Array:
             at = At(**vars(tokens), name=site.name, layer=names.layer_of(site.name), keys=keys)
-            for function in functions:
+            for function in self._functions(site):
                 x = _checked(function, x, at)
             return x
 
@@ -113,6 +128,22 @@ def checked_hooks(hooks: Mapping[str, Hook], known: Sequence[str]) -> list[tuple
         raise EditError("These are no hooks: give {name: function}, with each function(x, at).")
     names.matching(known, hooks)
     return list(hooks.items())
+
+
+def _is_same(one: Traced, other: Traced) -> bool:
+    if one is None or other is None:
+        return one is other
+    # A callback is a new object in each trace, so those are compared by their text.
+    texts = (re.sub(r"0x\w+", "", str(form.jaxpr)) for form, _ in (one, other))
+    pairs = zip(one[1], other[1], strict=True)
+    return (one[0] == other[0] or len(set(texts)) == 1) and all(
+        a is b or _bytes(a) == _bytes(b) for a, b in pairs
+    )
+
+
+def _bytes(value: Array) -> bytes:
+    is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
 
 
 def _checked(function: Hook, x: Array, at: At) -> Array:
