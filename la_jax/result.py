@@ -160,7 +160,7 @@ class Result:
         return [*boxes, *points]
 
     def _draw_on(self, image: Image.Image) -> Image.Image:
-        from la_jax.drawing.annotate import Mark, annotate
+        from la_jax.drawing import Mark, annotate
 
         scale = np.divide(image.size, self.size)
         boxes = map(Mark, self.xyxy * np.tile(scale, 2), self.labels, self.confidence)

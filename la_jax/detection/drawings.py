@@ -12,7 +12,7 @@ from PIL import Image
 
 from la_jax.detection.questions import Record
 from la_jax.detection.sources import Source
-from la_jax.drawing.annotate import Mark, annotate
+from la_jax.drawing import Mark, annotate
 from la_jax.errors import OutputError
 from la_jax.files import Ledger, clear_leftovers
 from la_jax.files.ledger import same_origin

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image, ImageEnhance
 
-from la_jax.drawing import fonts
+from la_jax.drawing import font_runs
 from la_jax.explain import scale
 
 INK, FAINT, RULE = "#1f2328", "#6e7781", "#d0d7de"
@@ -74,9 +74,7 @@ def plain(text: str, longest: int = 60) -> dict[str, Any]:
     families = ["DejaVu Sans"]
     if not words.isascii():
         installed = font_manager.get_font_names()
-        needed = (
-            font.getname()[0] for _, font in fonts.runs(words, 12) if hasattr(font, "getname")
-        )
+        needed = (font.getname()[0] for _, font in font_runs(words, 12) if hasattr(font, "getname"))
         families += [family for family in needed if family in installed]
     return {"text": words, "parse_math": False, "usetex": False, "fontfamily": families}
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
-from la_jax.drawing import annotate as draw
-from la_jax.drawing import fonts
-from la_jax.drawing.annotate import PALETTE, Mark, annotate
+from la_jax import drawing
+from la_jax.drawing import PALETTE, Mark, annotate
 
 WHITE = (255, 255, 255)
 
@@ -28,13 +27,13 @@ def painted(image, colour):
 @pytest.fixture
 def tags(monkeypatch):
     """The place and the text of each tag that gets drawn."""
-    written, write = [], draw._Canvas._write
+    written, write = [], drawing._Canvas._write
 
     def record(canvas, spot, text, colour):
         written.append((spot, "".join(run for run, _ in text)))
         write(canvas, spot, text, colour)
 
-    monkeypatch.setattr(draw._Canvas, "_write", record)
+    monkeypatch.setattr(drawing._Canvas, "_write", record)
     return written
 
 
@@ -94,7 +93,7 @@ def test_other_scripts_get_glyphs_and_not_empty_squares(pair):
 
 
 def test_labels_are_drawn_without_any_system_font(monkeypatch):
-    monkeypatch.setattr(fonts, "_face_for", lambda character: None)
+    monkeypatch.setattr(drawing, "_face_for", lambda character: None)
     first, second = (
         annotate(blank(), [mark([50, 60, 150, 200], label)]) for label in ("a猫", "b猫")
     )

@@ -1,1 +1,0 @@
-"""Drawing results on images."""
