@@ -63,7 +63,7 @@ def test_an_untidy_export(tmp_path):
 SAVINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
@@ -85,6 +85,29 @@ def test_the_ways_that_people_save_files(layout, saving, tmp_path):
     dataset = read_dataset(tmp_path / "saved")
     assert boxes(dataset.samples[0]) == {"café": [(1, 2, 4, 6)]}
     assert dataset.digest == read_dataset(tmp_path / "plain").digest
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *((name, "utf-8") for name in ("5 €", "«a»", "кошка", "قطة")),
+        ("قطة", "utf-8-sig"),
+        ("5 €", "cp1252"),
+    ],
+)
+def test_a_short_list_of_names_is_not_garbled(name, encoding, tmp_path):
+    names = "person", "car", name, "bicycle"
+    (tmp_path / "classes.txt").write_bytes("\n".join([*names, ""]).encode(encoding))
+    row = {"file_name": "1.png", "objects": {"bbox": [[4, 4, 2, 2]], "label": [2]}}
+    assert read_dataset(write_json(tmp_path / "set.json", row)).classes == names
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "shift_jis"])
+def test_another_encoding_is_refused(encoding, tmp_path):
+    text = json.dumps(coco([(1, 1, [1, 2, 3, 4])], ["ボール"]), ensure_ascii=False)
+    (tmp_path / "set.json").write_bytes(text.encode(encoding))
+    with pytest.raises(DatasetError, match="save it as UTF-8"):
+        read_dataset(tmp_path / "set.json")
 
 
 def test_all_problems_come_together_with_their_ids(tmp_path):

@@ -168,9 +168,28 @@ def test_only_boxes_that_fit_a_difficult_object_are_ignored(tmp_path, box, false
     assert (metrics["coco"]["AR100"], sum(metrics["errors"].values())) == (1, false)
 
 
-def test_xml_entities_are_never_expanded(tmp_path):
-    declared = f'<!DOCTYPE a [<!ENTITY e SYSTEM "{tmp_path}/name.txt">]>'
-    write(tmp_path, {"name.txt": "a.png", "a.xml": declared + voc(BNDBOX, name="&e;")})
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("GBK", "狗"), ("windows-1251", "собака"), ("UTF-16", "chien âgé")]
+)
+def test_xml_is_read_in_the_encoding_that_it_declares(encoding, name, tmp_path):
+    text = f'<?xml version="1.0" encoding="{encoding}"?>' + voc(BNDBOX).replace("dog", name)
+    assert read_dataset(write(tmp_path, {"a.xml": text.encode(encoding)})).classes == (name,)
+
+
+def test_xml_that_declares_no_encoding_must_be_unicode(tmp_path):
+    text = voc(BNDBOX).replace("dog", "café")
+    assert "saved as UTF-8" in refused(write(tmp_path, {"a.xml": text.encode("cp1252")}))
+
+
+def test_xml_with_padding_and_comments(tmp_path):
+    text = '\n<?xml version="1.0"?>' + voc(BNDBOX).replace("dog", "<!-- a pet -->dog") + "\x1a"
+    assert by_image(read_dataset(write(tmp_path, {"a.xml": text}))) == {"a.png": {"dog": [BOX]}}
+
+
+@pytest.mark.parametrize("doctype", ['[<!ENTITY e SYSTEM "{}/name.txt">]', 'SYSTEM "{}/a.dtd"'])
+def test_xml_entities_are_never_expanded(doctype, tmp_path):
+    text = f"<!DOCTYPE a {doctype.format(tmp_path)}>" + voc(BNDBOX, name="&e;")
+    write(tmp_path, {"name.txt": "a.png", "a.dtd": '<!ENTITY e "a.png">', "a.xml": text})
     assert "entities" in refused(tmp_path / "a.xml")
 
 

@@ -25,8 +25,9 @@ def read_bytes(path: Path) -> bytes:
 
 def read_text(path: Path) -> str:
     """With every line ending as "\\n"."""
-    if (text := decode_text(read_bytes(path), path)) is None:
-        raise DatasetError(f"{path} is neither Unicode nor Windows-1252: save it as UTF-8.")
+    text = decode_text(read_bytes(path), path)
+    if text is None or "\0" in text[:4]:  # UTF-32, or UTF-16 with no byte-order mark
+        raise DatasetError(f"{path} is in an unknown encoding: save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from pathlib import Path, PurePosixPath
-from xml.etree.ElementTree import Element, ParseError
+from typing import TYPE_CHECKING
 
 from la_jax.data.dataset import Box, Dataset, Target
 from la_jax.data.finding import Finder
@@ -14,9 +14,12 @@ from la_jax.data.readers.class_names import given_names
 from la_jax.data.readers.fields import Invalid
 from la_jax.data.readers.labelled import Labelled, gather
 from la_jax.data.readers.reading import Reading
-from la_jax.data.readers.text_file import read_lines, read_text
+from la_jax.data.readers.text_file import read_bytes, read_lines
 from la_jax.errors import DatasetError
 from la_jax.processing.folders import SUFFIXES
+
+if TYPE_CHECKING:
+    from lxml.etree import _Element as Element
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -92,25 +95,31 @@ def _images_folder(annotations: Path) -> Path:
     return next((folder for folder in beside if folder.is_dir()), annotations)
 
 
-def _parse(path: Path) -> Element:
-    from defusedxml import DefusedXmlException, ElementTree  # `detect` does without it
+def _parse(path: Path) -> "Element":
+    from lxml import etree  # `detect` does without it
 
     if not path.exists():
         raise Invalid("a listed XML file is missing")
+    parser = etree.XMLParser(
+        resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True
+    )
     try:
-        root = ElementTree.fromstring(read_text(path).strip("\ufeff\x1a \t\n"))
-    except DefusedXmlException as error:
+        root = etree.fromstring(read_bytes(path).lstrip().rstrip(b"\x1a"), parser)
+    except etree.XMLSyntaxError as error:
+        if error.code == etree.ErrorTypes.ERR_INVALID_ENCODING:
+            raise Invalid("an XML file must be saved as UTF-8, or declare its encoding") from error
+        raise Invalid("a file is not well-formed XML") from error
+    doctype = root.getroottree().docinfo.internalDTD
+    if doctype is not None and (doctype.entities() or list(root.iter(etree.Entity))):
         raise DatasetError(
             f"{path} declares XML entities, which are never expanded: write them out."
-        ) from error
-    except (ParseError, ValueError) as error:
-        raise Invalid("a file is not well-formed XML") from error
+        )
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2]  # without a namespace
     return root
 
 
-def _image_name(root: Element, xml_name: str, finder: Finder, stems: set[str]) -> str:
+def _image_name(root: "Element", xml_name: str, finder: Finder, stems: set[str]) -> str:
     """Renaming files leaves <filename> stale, so an image named like the XML file comes first."""
     own = PurePosixPath(xml_name).with_suffix("")
     written = PurePosixPath(fields.file_name(_text(root, "filename") or own.name, "filename"))
@@ -121,7 +130,7 @@ def _image_name(root: Element, xml_name: str, finder: Finder, stems: set[str]) -
     return f"{own}{written.suffix}" if written.stem in stems else str(written)  # never another's
 
 
-def _add_object(image: Labelled, element: Element, reading: Reading, place: str) -> None:
+def _add_object(image: Labelled, element: "Element", reading: Reading, place: str) -> None:
     name = fields.label(_text(element, "name"), "name")
     try:
         difficult = fields.flag(_text(element, "difficult").replace("Unspecified", ""), "difficult")
@@ -135,7 +144,7 @@ def _add_object(image: Labelled, element: Element, reading: Reading, place: str)
     image.objects.append((name, Target(box, crowd=difficult, difficult=difficult)))
 
 
-def _box(element: Element, reading: Reading, place: str) -> tuple[Box, float]:
+def _box(element: "Element", reading: Reading, place: str) -> tuple[Box, float]:
     """With its rotation in degrees, as CVAT and roLabelImg write one."""
     if element.find("robndbox/cx") is not None:
         x, y, width, height, angle = (
@@ -157,5 +166,5 @@ def _box(element: Element, reading: Reading, place: str) -> tuple[Box, float]:
     return read_box(values, "xyxy", reading, place, "bndbox"), fields.number(rotation, "rotation")
 
 
-def _text(element: Element, path: str) -> str:
+def _text(element: "Element", path: str) -> str:
     return (element.findtext(path) or "").strip()
