@@ -4,7 +4,7 @@ import argparse
 from typing import Any, get_args
 
 from la_jax.data.dataset import Orientation
-from la_jax.data.readers.reading import BoxFormat
+from la_jax.data.fields import BoxFormat
 
 READING_FLAGS = ("split", "strict", "orientation", "class_names", "box_format")
 

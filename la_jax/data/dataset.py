@@ -10,10 +10,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Int
 
 from la_jax.config import check_count
-from la_jax.data.masks import Mask
 
 Box = tuple[float, float, float, float]
 Id = int | str
@@ -21,21 +23,20 @@ Size = tuple[int, int]  # width, height
 
 # Whose rules a dataset is asked and scored by. YOLO, Pascal VOC and Hugging Face take COCO's.
 Layout = Literal["coco", "lvis", "mdetr", "odvg", "paper"]
+
 # Whether boxes were drawn on an image after its EXIF rotation, or on its pixels as stored.
 Orientation = Literal["auto", "upright", "stored"]
 
 # What a sample asks for. Boxes: of classes, of a caption's phrases, of written words, or of one
 # referring expression. Points: on classes, on one expression, or on one element of a screen.
 Task = Literal["detect", "phrases", "text", "refer", "point", "point_refer", "gui"]
+
 BOX_TASKS: tuple[Task, ...] = ("detect", "phrases", "text", "refer")
 POINT_TASKS: tuple[Task, ...] = ("point", "point_refer")
 CLASS_TASKS = ("detect", "point")  # the others' labels are free text
 EXPRESSION_TASKS = ("refer", "point_refer", "gui")
 
-
-def id_key(id: Id) -> Id:
-    """What ids are joined on: 7 and "7" are one."""
-    return int(id) if isinstance(id, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", id) else id
+_MOST_DIGITS = 8  # of five bits each: more than any image has pixels
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ class Target:
     box: Box
     crowd: bool = False  # it need not be found, and predictions inside it are ignored
     area: float | None = None  # as annotated: in COCO it is the mask's, not the box's
-    mask: Mask | None = None
+    mask: "Mask | None" = None
     id: Id | None = None
     as_written: Box | None = None  # the file's box, if `box` is from a rotation or an outline
     difficult: bool = False  # a crowd of one: only predictions that fit it are ignored
@@ -61,6 +62,13 @@ class Target:
         """A point that lies on the object."""
         x1, y1, x2, y2 = self.box
         return self.mask.inner_point() if self.mask else ((x1 + x2) / 2, (y1 + y2) / 2)
+
+
+class Exchange(NamedTuple):
+    """A question of a chat, and its answer in the model's markup."""
+
+    prompt: str
+    answer: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +91,11 @@ class Sample:
     in_thousandths: bool = False  # of the sides, as a conversation's boxes are, and not in pixels
     as_written: tuple[str, Size | None] | None = None  # the group and size, if either was mended
     cut_short: bool = False  # the model that labelled it ran out of tokens
+    # Only in a chat that is read for training:
+    exchange: Exchange | None = None
+    further_images: tuple[str, ...] = ()  # the names of image 2 and on
+    visual_prompt: bool = False  # a mixture chooses this and the next for each of its files
+    data_augment: bool = False
 
     @property
     def targets(self) -> list[Target]:
@@ -96,6 +109,10 @@ class Sample:
     @property
     def group(self) -> str:
         return "_".join(filter(None, (self.task_name, self.dataset_name)))
+
+    def each_image(self) -> list["Sample"]:
+        """Itself, and a copy for each further image, by which to find and load that."""
+        return [self, *(replace(self, file_name=name) for name in self.further_images)]
 
     def mended(self, **changes: Any) -> "Sample":
         """With another group or size, but the same digest, so that stored runs still resume."""
@@ -138,20 +155,35 @@ class Dataset:
         """Each sample's position, by the key of its id."""
         return {id_key(sample.id): position for position, sample in enumerate(self.samples)}
 
+    @property
+    def is_chat(self) -> bool:
+        """Whether the samples are exchanges, to be trained on as they are written."""
+        return any(sample.exchange for sample in self.samples[:1])
+
+    def with_further_images(self) -> Self:
+        """A dataset whose `pictures` are all the images that this one shows."""
+        return replace(self, samples=tuple(each for s in self.samples for each in s.each_image()))
+
     def where(self, holds: Callable[[Sample], object]) -> Self:
         return replace(self, samples=tuple(filter(holds, self.samples)))
 
-    def first(self, pictures: int | None) -> "Dataset":
+    def first(self, images: int | None) -> "Dataset":
         """The samples of the first few images."""
-        if pictures is None:
+        if images is None:
             return self
-        check_count("limit", pictures)
-        kept = set(list(self.pictures)[:pictures])
+        check_count("limit", images)
+        kept = set(list(self.pictures)[:images])
         return self.where(lambda sample: sample.file_name in kept)
 
     @cached_property
     def digest(self) -> str:
         """Equal for the same content, wherever and however its file was saved."""
+        if self.is_chat:
+            chat: list[Any] = [(s.file_name, s.exchange) for s in self.samples]
+            shown = [(s.further_images, s.visual_prompt, s.data_augment) for s in self.samples]
+            if any(map(any, shown)):
+                chat.append(shown)  # only then, so that stored runs keep their digests
+            return _sha256(chat)
         digest = hashlib.sha256(json.dumps([self.layout, self.classes]).encode())
         for s in self.samples:
             truth = {
@@ -171,4 +203,82 @@ class Dataset:
             for s in self.samples
             if (s.as_written and s.as_written[1] != s.size) or any(t.as_written for t in s.targets)
         ]
-        return hashlib.sha256(json.dumps(mended).encode()).hexdigest() if mended else None
+        return _sha256(mended) if mended else None
+
+
+def id_key(id: Id) -> Id:
+    """What ids are joined on: 7 and "7" are one."""
+    return int(id) if isinstance(id, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", id) else id
+
+
+def _sha256(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """COCO's run-length mask. Runs go down the columns, and are unset and set in turn.
+
+    pycocotools would paint a whole bitmap to test one pixel, and trusts the stated lengths.
+    """
+
+    height: int
+    run_ends: Int[np.ndarray, " runs"]
+
+    @classmethod
+    def decode(cls, height: int, width: int, counts: str | list[int]) -> "Mask":
+        """Raises ValueError unless the runs cover the image, and some pixel is set."""
+        runs = _decompress(counts) if isinstance(counts, str) else np.array(counts, np.int64)
+        pixels = height * width
+        if runs.ndim != 1 or ((runs < 0) | (runs > pixels)).any() or runs.sum() != pixels:
+            raise ValueError("the runs do not cover the image")
+        if not runs[1::2].any():
+            raise ValueError("the mask is empty")
+        return cls(height, runs.cumsum())
+
+    def contains(self, x: float, y: float) -> bool:
+        column, row = int(x), int(y)
+        pixel = column * self.height + row
+        if not (0 <= row < self.height and 0 <= pixel < self.run_ends[-1]):
+            return False
+        return bool(np.searchsorted(self.run_ends, pixel, side="right") % 2)
+
+    def box(self) -> Box:
+        first, last = self._set_runs()
+        (left, top), (right, bottom) = np.divmod(first, self.height), np.divmod(last, self.height)
+        wraps = (left != right).any()
+        y1, y2 = (0, self.height) if wraps else (top.min(), bottom.max() + 1)
+        return float(left.min()), float(y1), float(right.max() + 1), float(y2)
+
+    def inner_point(self) -> tuple[float, float]:
+        """The middle of the longest run. The box's centre would miss a ring."""
+        first, last = self._set_runs()
+        longest = np.flatnonzero(last - first == (last - first).max())
+        run = longest[len(longest) // 2]
+        column, row = divmod(int(first[run] + last[run]) // 2, self.height)
+        return column + 0.5, row + 0.5
+
+    def _set_runs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the last pixel of each."""
+        ends = self.run_ends[1::2]
+        starts = self.run_ends[::2][: len(ends)]
+        return starts[ends > starts], ends[ends > starts] - 1
+
+
+def _decompress(counts: str) -> Int[np.ndarray, " runs"]:
+    """Each character holds five bits of a signed number, and a sixth that says "more follow"."""
+    codes = np.frombuffer(counts.encode("ascii"), np.uint8).astype(np.int64) - ord("0")
+    if not len(codes) or ((codes < 0) | (codes >= 64)).any() or codes[-1] & 32:
+        raise ValueError("not a compressed mask")
+    last = np.flatnonzero(codes < 32)
+    digits = np.diff(last, prepend=-1)
+    if digits.max() > _MOST_DIGITS:
+        raise ValueError("a run is too long")
+    first = last - digits + 1
+    place = np.arange(len(codes)) - np.repeat(first, digits)
+    runs = np.add.reduceat((codes & 31) << (5 * place), first)
+    runs -= (codes[last] >> 4) << (5 * digits)
+    # From the fourth on, a run is stored as its difference from the last of its colour.
+    runs[1::2] = runs[1::2].cumsum()
+    runs[2::2] = runs[2::2].cumsum()
+    return runs

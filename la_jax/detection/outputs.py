@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from la_jax.data.coco_writer import write_coco
-from la_jax.data.readers.fields import listed
-from la_jax.data.yolo_writer import YoloExport
+from la_jax.data.fields import listed
+from la_jax.data.formats.coco import write_coco
+from la_jax.data.formats.yolo import YoloExport
 from la_jax.detection.drawings import Drawings
 from la_jax.detection.lines import LinesFile, Stream
 from la_jax.detection.plan import Plan

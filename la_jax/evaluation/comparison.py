@@ -11,7 +11,7 @@ import numpy as np
 
 from la_jax.config import check_count
 from la_jax.data.dataset import Dataset
-from la_jax.data.readers.fields import listed
+from la_jax.data.fields import listed
 from la_jax.errors import DatasetError
 from la_jax.evaluation.changes import RUNS, changed_images, swapped_images
 from la_jax.evaluation.evaluation import Evaluation

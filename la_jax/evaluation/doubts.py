@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from la_jax.data.dataset import BOX_TASKS, Dataset, id_key
-from la_jax.data.readers.fields import listed
+from la_jax.data.fields import listed
 from la_jax.evaluation.diagnosis.confusion import Confusion
 from la_jax.evaluation.outcomes import Outcome, Prediction
 from la_jax.evaluation.results_file import unknown_category

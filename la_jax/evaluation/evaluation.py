@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from la_jax.data.dataset import BOX_TASKS, CLASS_TASKS, Dataset
-from la_jax.data.readers.fields import Findings, listed
+from la_jax.data.fields import Findings, listed
 from la_jax.evaluation import tables
 from la_jax.evaluation.diagnosis.summary import Diagnosis
 from la_jax.evaluation.doubts import doubts

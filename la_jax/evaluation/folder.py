@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from la_jax import demo
+from la_jax.data import fields
 from la_jax.data.dataset import Dataset, Id
-from la_jax.data.readers import fields, read_dataset
+from la_jax.data.read import read_dataset
 from la_jax.errors import DatasetError, OutputError
 from la_jax.evaluation.citation import Citation
 from la_jax.evaluation.outcomes import VERSION, Outcome, check_version

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, NamedTuple
 
+from la_jax.data import fields
 from la_jax.data.dataset import Sample
-from la_jax.data.readers import fields
 from la_jax.errors import DatasetError
 from la_jax.files.paths import public_name, without_folders
 from la_jax.filters import Filters

@@ -5,11 +5,11 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+from la_jax.data import fields
 from la_jax.data.dataset import Dataset, Sample
-from la_jax.data.readers import fields
-from la_jax.data.readers.fields import Findings, Invalid
-from la_jax.data.readers.json_file import Records, read_records
-from la_jax.data.readers.lines import paper_file_name, paper_sample
+from la_jax.data.fields import Findings, Invalid
+from la_jax.data.formats.paper import paper_file_name, paper_sample
+from la_jax.data.text_files import Records, read_records
 from la_jax.errors import DatasetError
 from la_jax.evaluation.outcomes import Answer, Outcome, Prediction, prediction_of, unanswered_in
 from la_jax.evaluation.results_file import read_results

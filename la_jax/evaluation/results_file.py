@@ -6,10 +6,10 @@ from functools import cache
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from la_jax.data import fields
 from la_jax.data.dataset import EXPRESSION_TASKS, Dataset, Id
-from la_jax.data.readers import fields
-from la_jax.data.readers.fields import Findings, Invalid
-from la_jax.data.readers.json_file import Records
+from la_jax.data.fields import Findings, Invalid
+from la_jax.data.text_files import Records
 from la_jax.evaluation.outcomes import Outcome, Prediction
 from la_jax.evaluation.scorers.matching import boxes_on_objects
 from la_jax.prompts import label_key

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from la_jax.checkpoints import finetuned
 from la_jax.config import check_count
 from la_jax.data.dataset import Dataset
+from la_jax.data.fields import listed
 from la_jax.data.images import check_images
-from la_jax.data.readers import read_dataset
-from la_jax.data.readers.fields import listed
+from la_jax.data.read import read_dataset
 from la_jax.errors import DatasetError, OptionError, OutputError
 from la_jax.evaluation.asking import ask_samples
 from la_jax.evaluation.citation import Citation, cite, earlier_setups, model_name

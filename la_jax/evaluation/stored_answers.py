@@ -7,9 +7,8 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from la_jax.data.dataset import Dataset, Sample
-from la_jax.data.finding import Finder, find_files, parts_of
-from la_jax.data.images import turned_otherwise
-from la_jax.data.readers.fields import listed
+from la_jax.data.fields import listed
+from la_jax.data.images import Finder, find_files, parts_of, turned_otherwise
 from la_jax.errors import OutputError
 from la_jax.evaluation.outcomes import Outcome
 from la_jax.files.digests import file_digest

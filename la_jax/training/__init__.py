@@ -1,6 +1,6 @@
 """Fine-tuning with the official block objective. Importing this loads no JAX."""
 
-from la_jax.data.readers import read_training_set
+from la_jax.data.read import read_training_set
 from la_jax.data.shapes import draw_shapes
 from la_jax.training.folder import read_log
 from la_jax.training.recipe import Recipe

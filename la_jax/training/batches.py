@@ -14,7 +14,6 @@ from PIL import Image
 from la_jax.config import Config
 from la_jax.data.dataset import Dataset, Sample
 from la_jax.data.images import load_image
-from la_jax.data.readers.conversations import each_image, showing_of
 from la_jax.errors import DatasetError, ImageError, PromptError
 from la_jax.processing.chat import prefix_ids, query_ids
 from la_jax.processing.patches import to_patches, to_pixels
@@ -81,8 +80,7 @@ class Loader:
     def _example(self, sample: Sample, random: np.random.Generator) -> Batch:
         config, tokenizer = self.config, self.tokenizer
         first, *others = (
-            load_image(each, self.files[each.file_name])
-            for each in each_image(self.dataset, sample)
+            load_image(each, self.files[each.file_name]) for each in sample.each_image()
         )
         prompt, answer, box = make_example(
             self.dataset, sample, first.size, tokenizer, self.recipe, random
@@ -90,7 +88,7 @@ class Loader:
         images, template = [each.image for each in (first, *others)], self.recipe.template
         if box is not None:
             images, template = [*images, crop(first.image, box)], TEMPLATE
-        if showing_of(self.dataset, sample).data_augment:
+        if sample.data_augment:
             images = [_augmented(image, random) for image in images]
         cut = [to_patches(to_pixels(image, config.vision), config.vision) for image in images]
         counts, further = [config.vision.image_tokens(grid) for _, grid in cut], None

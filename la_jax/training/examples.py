@@ -8,7 +8,6 @@ import numpy as np
 
 from la_jax.config import CLASSES_PER_QUERY
 from la_jax.data.dataset import CLASS_TASKS, EXPRESSION_TASKS, Dataset, Sample, Target
-from la_jax.data.readers.conversations import Conversations, each_image, showing_of
 from la_jax.evaluation.questions import questions
 from la_jax.processing.chat import answer_ids
 from la_jax.processing.tokenizer import Tokenizer
@@ -30,7 +29,7 @@ class Showable(NamedTuple):
 
 
 def can_teach(dataset: Dataset, sample: Sample) -> bool:
-    return isinstance(dataset, Conversations) or any(_choices(dataset, sample))
+    return dataset.is_chat or any(_choices(dataset, sample))
 
 
 def make_example(
@@ -42,11 +41,11 @@ def make_example(
     random: np.random.Generator,
 ) -> Example:
     """The wording is evaluation's. Which classes are asked for changes from epoch to epoch."""
-    share = visual_share(dataset, sample, recipe)
+    share = visual_share(sample, recipe)
     if share and (classes := showable(dataset, sample, size)) and random.random() < share:
-        return _visual_example(dataset, sample, classes[random.integers(len(classes))], tokenizer)
-    if isinstance(dataset, Conversations):
-        prompt, answer = dataset.exchanges[sample.id]
+        return _visual_example(sample, classes[random.integers(len(classes))], tokenizer)
+    if sample.exchange:
+        prompt, answer = sample.exchange
         return Example(prompt, answer_ids(tokenizer, answer))
 
     labels, absent = _choices(dataset, sample)
@@ -66,14 +65,14 @@ def make_example(
     return Example(question.prompt, _answer(tokenizer, found))
 
 
-def visual_share(dataset: Dataset, sample: Sample, recipe: Recipe) -> float:
-    return 1 if showing_of(dataset, sample).visual_prompt else recipe.visual_prompts
+def visual_share(sample: Sample, recipe: Recipe) -> float:
+    return 1 if sample.visual_prompt else recipe.visual_prompts
 
 
 def showable(dataset: Dataset, sample: Sample, size: tuple[int, int]) -> list[Showable]:
     """Of a conversation, only the one class that the sentence for visual prompts asks for."""
-    if isinstance(dataset, Conversations):
-        prompt = dataset.exchanges[sample.id].prompt
+    if sample.exchange:
+        prompt = sample.exchange.prompt
         return [
             Showable(label, [target.box for target in targets])
             for label, targets in sample.truth.items()
@@ -85,22 +84,20 @@ def showable(dataset: Dataset, sample: Sample, size: tuple[int, int]) -> list[Sh
     return [Showable(name, [*found]) for name, found in zip(spelled, boxes, strict=True) if found]
 
 
-def visual_question(dataset: Dataset, sample: Sample, label: str) -> str:
+def visual_question(sample: Sample, label: str) -> str:
     """With the placeholder of one more image in place of the class."""
-    sentence = category_set(f"<image-{len(each_image(dataset, sample)) + 1}>").text
-    if isinstance(dataset, Conversations):
-        return dataset.exchanges[sample.id].prompt.replace(category_set(label).text, sentence, 1)
+    sentence = category_set(f"<image-{len(sample.each_image()) + 1}>").text
+    if sample.exchange:
+        return sample.exchange.prompt.replace(category_set(label).text, sentence, 1)
     return sentence
 
 
-def _visual_example(
-    dataset: Dataset, sample: Sample, shown: Showable, tokenizer: Tokenizer
-) -> Example:
-    if isinstance(dataset, Conversations):
-        answer = answer_ids(tokenizer, dataset.exchanges[sample.id].answer)
+def _visual_example(sample: Sample, shown: Showable, tokenizer: Tokenizer) -> Example:
+    if sample.exchange:
+        answer = answer_ids(tokenizer, sample.exchange.answer)
     else:
         answer = _answer(tokenizer, [shown])
-    return Example(visual_question(dataset, sample, shown.label), answer, shown.boxes[0])
+    return Example(visual_question(sample, shown.label), answer, shown.boxes[0])
 
 
 def _answer(

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from la_jax.checkpoints import finetuned
 from la_jax.config import Precision, check_count
 from la_jax.data.dataset import Dataset
-from la_jax.data.readers.conversations import with_further_images
 from la_jax.errors import DatasetError, OptionError
 from la_jax.evaluation.run import Progress
 from la_jax.files.digests import file_digest
@@ -169,7 +168,7 @@ def _tell_of_shards(shards: int, devices: int) -> None:
 
 
 def _check_visual_prompts(dataset: Dataset, recipe: Recipe) -> None:
-    wanted = [sample for sample in dataset.samples if visual_share(dataset, sample, recipe)]
+    wanted = [sample for sample in dataset.samples if visual_share(sample, recipe)]
     unbounded = (2**31, 2**31)  # the size of a sample that gives none
     if wanted and not any(showable(dataset, s, s.size or unbounded) for s in wanted):
         raise DatasetError(
@@ -180,7 +179,7 @@ def _check_visual_prompts(dataset: Dataset, recipe: Recipe) -> None:
 
 def _image_digests(data: Split) -> list[str]:
     digests = []
-    for name in with_further_images(data.training).pictures:
+    for name in data.training.with_further_images().pictures:
         with contextlib.suppress(OSError):  # the loader reports an unreadable image
             digests.append(file_digest(data.files[name]))
     return digests

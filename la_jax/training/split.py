@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from la_jax.data.dataset import Dataset, Sample
+from la_jax.data.fields import listed
 from la_jax.data.images import check_images
-from la_jax.data.readers.conversations import each_image, with_further_images
-from la_jax.data.readers.fields import listed
 from la_jax.errors import DatasetError, ImageError, OptionError
 from la_jax.processing.images import read_image
 from la_jax.runtime.settings import cores
@@ -32,7 +31,7 @@ class Split(NamedTuple):
     @property
     def digest(self) -> str:
         """Of the training part, with its images' file sizes, as stored runs have it."""
-        names = with_further_images(self.training).pictures
+        names = self.training.with_further_images().pictures
         sizes = [self.files[name].stat().st_size for name in names]
         return hashlib.sha256(json.dumps([self.training.digest, sizes]).encode()).hexdigest()
 
@@ -166,8 +165,8 @@ def _trusted(dataset: Dataset) -> Dataset:
 
 
 def _with_images(dataset: Dataset) -> tuple[Dataset, Files]:
-    files = check_images(with_further_images(dataset))
-    whole = dataset.where(lambda s: all(one.file_name in files for one in each_image(dataset, s)))
+    files = check_images(dataset.with_further_images())
+    whole = dataset.where(lambda s: all(one.file_name in files for one in s.each_image()))
     if not whole:
         raise DatasetError(f"Every record of {dataset.path} lacks an image: put them all in place.")
     return whole, files

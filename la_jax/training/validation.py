@@ -12,12 +12,6 @@ import numpy as np
 from la_jax.config import CLASSES_PER_QUERY, Options
 from la_jax.data.dataset import Sample, Target
 from la_jax.data.images import Framed, find_files, load_image
-from la_jax.data.readers.conversations import (
-    Conversations,
-    each_image,
-    showing_of,
-    with_further_images,
-)
 from la_jax.errors import ImageError, LaJaxError
 from la_jax.evaluation import Dataset, Evaluation, evaluate
 from la_jax.evaluation.outcomes import Outcome, Prediction
@@ -39,7 +33,7 @@ def validate(locator: "Locator", dataset: Dataset, recipe: Recipe) -> Evaluation
     size = recipe.classes_per_query or CLASSES_PER_QUERY
     is_few = len(dataset.classes) <= max(_FEW_QUESTIONS * size, CLASSES_PER_QUERY)
     with _no_advice_on_cut_answers():
-        if isinstance(dataset, Conversations):
+        if dataset.is_chat:
             return _evaluate_conversations(locator, dataset, recipe)
         return evaluate(
             locator,
@@ -52,26 +46,26 @@ def validate(locator: "Locator", dataset: Dataset, recipe: Recipe) -> Evaluation
 
 def visual_prompt_score(locator: "Locator", dataset: Dataset, recipe: Recipe) -> float | None:
     """With an example of each class that can have one. None if there is none, or none is taught."""
-    files, samples = find_files(with_further_images(dataset)), list[Sample]()
+    files, samples = find_files(dataset.with_further_images()), list[Sample]()
 
     def items() -> Iterator["Item"]:
         for sample in dataset.samples:
-            if not visual_share(dataset, sample, recipe):
+            if not visual_share(sample, recipe):
                 continue
             with contextlib.suppress(ImageError):
-                framed = _load(dataset, sample, files)
+                framed = _load(sample, files)
                 for label, boxes in showable(dataset, sample, framed[0].size):
                     truth = {label: tuple(Target((x1, y1, x2, y2)) for x1, y1, x2, y2 in boxes)}
                     samples.append(
                         Sample(len(samples), sample.file_name, "phrases", (label,), truth)
                     )
                     images = [*(each.image for each in framed), crop(framed[0].image, boxes[0])]
-                    yield images, visual_question(dataset, sample, label), len(samples)
+                    yield images, visual_question(sample, label), len(samples)
 
     with _no_advice_on_cut_answers():
         answers = locator.ask_many(items(), template=TEMPLATE, max_new_tokens=_budget(dataset))
         outcomes = list(map(_outcome, answers))
-    return Evaluation(Conversations(tuple(samples), "paper"), outcomes).score if samples else None
+    return Evaluation(Dataset(tuple(samples), "paper"), outcomes).score if samples else None
 
 
 def _budget(dataset: Dataset) -> int:
@@ -89,20 +83,18 @@ def _no_advice_on_cut_answers() -> Iterator[None]:
         logger.disabled = disabled
 
 
-def _evaluate_conversations(
-    locator: "Locator", dataset: Conversations, recipe: Recipe
-) -> Evaluation:
+def _evaluate_conversations(locator: "Locator", dataset: Dataset, recipe: Recipe) -> Evaluation:
     """An exchange that cannot be answered counts as a miss."""
-    files, outcomes = find_files(with_further_images(dataset)), [Outcome()] * len(dataset)
+    files, outcomes = find_files(dataset.with_further_images()), [Outcome()] * len(dataset)
     asked = deque[int]()
 
     def items(has_several: bool) -> Iterator["Item"]:
         for position, sample in enumerate(dataset.samples):
-            if bool(showing_of(dataset, sample).further) == has_several:
+            if sample.exchange and bool(sample.further_images) == has_several:
                 with contextlib.suppress(ImageError):
-                    images = [each.image for each in _load(dataset, sample, files)]
+                    images = [each.image for each in _load(sample, files)]
                     asked.append(position)
-                    prompt = dataset.exchanges[sample.id].prompt
+                    prompt = sample.exchange.prompt
                     yield images if has_several else images[0], prompt, position
 
     # The templates place several images differently, so those are asked about as they are taught.
@@ -114,8 +106,8 @@ def _evaluate_conversations(
     return Evaluation(dataset, outcomes)
 
 
-def _load(dataset: Dataset, sample: Sample, files: Mapping[str, Path]) -> list[Framed]:
-    return [load_image(each, files.get(each.file_name)) for each in each_image(dataset, sample)]
+def _load(sample: Sample, files: Mapping[str, Path]) -> list[Framed]:
+    return [load_image(each, files.get(each.file_name)) for each in sample.each_image()]
 
 
 def _outcome(result: Result | LaJaxError) -> Outcome:

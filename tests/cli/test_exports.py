@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 
 from la_jax import evaluate
 from la_jax.data.images import find_files
-from la_jax.data.readers import read_dataset
+from la_jax.data.read import read_dataset
 from tests.cli.scripted import BOX, listing
 
 ASK = "--input", "photos", "--classes", "cat"

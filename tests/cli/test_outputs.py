@@ -13,7 +13,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from la_jax import demo, prompts
-from la_jax.data.readers import read_dataset
+from la_jax.data.read import read_dataset
 from tests.cli.scripted import interrupt, lines, listing
 from tests.support import DATA
 

@@ -125,6 +125,6 @@ def test_numeric_stems_of_which_most_are_also_the_ids(tmp_path):
 def test_detecting_needs_no_scorer_and_no_parser():
     code = (
         "import sys; sys.modules |= dict.fromkeys('hotcoco pycocotools yaml lxml'.split());"
-        "import la_jax.detect, la_jax.data.coco_writer, la_jax.data.yolo_writer"
+        "import la_jax.detect, la_jax.data.formats"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -98,7 +98,7 @@ def test_mends_keep_the_digest_that_stored_runs_have(case, name, digest):
 
 
 def test_placeholders_become_the_models_markup():
-    exchange = read("other-layouts", "messages.jsonl", read_training_set).exchanges[1]
+    exchange = read("other-layouts", "messages.jsonl", read_training_set).samples[0].exchange
     assert exchange == (
         "Find the shapes.",
         "<ref>red square</ref><box><0><500><300><804></box>"

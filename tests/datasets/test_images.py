@@ -2,8 +2,7 @@
 
 import pytest
 
-from la_jax.data.images import check_images, find_files, load_image, turned_otherwise
-from la_jax.data.orientation import read_header
+from la_jax.data.images import check_images, find_files, load_image, read_header, turned_otherwise
 from la_jax.errors import DatasetError
 from la_jax.evaluation import read_dataset
 from la_jax.processing.images import read_image

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
-from la_jax.data.masks import Mask
+from la_jax.data.dataset import Mask
 from la_jax.errors import DatasetError
 from la_jax.evaluation import read_dataset
 from tests.datasets.helpers import boxes

@@ -84,7 +84,7 @@ def test_parquet_shards_with_their_images_inside(tmp_path, monkeypatch):
 
 
 def test_parquet_without_its_extra(tmp_path, monkeypatch):
-    monkeypatch.setattr("la_jax.data.readers.parquet.find_spec", lambda name: None)
+    monkeypatch.setattr("la_jax.data.formats.huggingface.find_spec", lambda name: None)
     assert '".[parquet]"' in refused(write(tmp_path, {"a.parquet": "PAR1"}))
 
 
@@ -152,7 +152,8 @@ def test_chat_messages(record, tmp_path):
     unfilled = chat("Find", "<bbox><bbox>", images=["a.png"], objects={"bbox": [BOX]})
     path = write_jsonl(write(tmp_path, {"a.png": (200, 100)}) / "set.jsonl", [record, unfilled])
     training = read_training_set(path)
-    assert (training.exchanges, training.left_out) == ({1: ("Find dog", MARKUP)}, 1)
+    assert [(s.id, s.exchange) for s in training.samples] == [(1, ("Find dog", MARKUP))]
+    assert training.left_out == 1
     assert by_image(read_dataset(path)) == {"a.png": {"dog": [BOX]}}
 
 

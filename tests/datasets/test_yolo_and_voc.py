@@ -1,8 +1,8 @@
 import pytest
 from PIL import Image
 
+from la_jax.data.formats.yolo import YoloExport
 from la_jax.data.images import find_files
-from la_jax.data.yolo_writer import YoloExport
 from la_jax.evaluation import compare, read_dataset, score
 from la_jax.processing.images import Frame
 from la_jax.training import read_training_set

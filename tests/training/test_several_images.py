@@ -11,8 +11,7 @@ import pytest
 from la_jax import LocateAnything, demo, prompts
 from la_jax.checkpoints import open_checkpoint
 from la_jax.data.images import find_files
-from la_jax.data.readers import read_dataset
-from la_jax.data.readers.conversations import with_further_images
+from la_jax.data.read import read_dataset
 from la_jax.errors import DatasetError
 from la_jax.training import Recipe, draw_shapes, read_log, read_training_set
 from la_jax.training.batches import Loader
@@ -40,7 +39,7 @@ def read(folder, *records):
 
 
 def examples(dataset, count=1, **recipe):
-    files = find_files(with_further_images(dataset))
+    files = find_files(dataset.with_further_images())
     loader = Loader(dataset, files, BASE.config, BASE.tokenizer, Recipe(batch_size=count, **recipe))
     with closing(loader.steps(0)) as steps:
         return next(steps)[0]

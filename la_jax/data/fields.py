@@ -1,13 +1,17 @@
-"""Reading single fields, and gathering all that is wrong with a file into one message."""
+"""Reading a record's fields, from text to boxes, and gathering what is wrong into one message."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
 
-from la_jax.data.dataset import Box, Id, id_key
+from la_jax.data.dataset import Box, Id, Mask, id_key
 from la_jax.errors import DatasetError
+
+Record = dict[str, Any]
+BoxFormat = Literal["xywh", "xyxy"]
 
 MAX_NUMBER = 1e15  # products of two stay finite
 
@@ -27,9 +31,6 @@ class Findings:
 
     def __len__(self) -> int:
         return sum(map(len, self._places.values()))
-
-    def __bool__(self) -> bool:
-        return bool(self._places)
 
     def add(self, what: str, place: str) -> None:
         self._places.setdefault(what, []).append(place)
@@ -57,7 +58,7 @@ def listed(places: Sequence[str]) -> str:
     return f"{shown} and {more} more" if more > 0 else shown
 
 
-def mapping(value: Any, name: str) -> dict[str, Any]:
+def mapping(value: Any, name: str) -> Record:
     if not isinstance(value, dict):
         raise Invalid(f"{name} is missing or not a JSON object")
     return value
@@ -69,7 +70,7 @@ def sequence(value: Any, name: str) -> list[Any]:
     return value
 
 
-def optional_sequence(record: dict[str, Any], name: str) -> list[Any]:
+def optional_sequence(record: Record, name: str) -> list[Any]:
     return sequence(record.get(name) or [], name)
 
 
@@ -106,6 +107,21 @@ def number(value: Any, name: str) -> float:
     raise Invalid(f"{name} is missing or not a finite number")
 
 
+def numbers(value: Any, name: str, counts: tuple[int, ...]) -> tuple[float, ...]:
+    try:
+        if isinstance(value, list) and len(value) in counts:
+            # Most values are plain, and a large dataset has millions.
+            return tuple(
+                [
+                    item if type(item) is float and abs(item) <= MAX_NUMBER else number(item, name)
+                    for item in value
+                ]
+            )
+    except Invalid:
+        pass
+    raise Invalid(f"{name} is not {' or '.join(map(str, counts))} finite numbers")
+
+
 def flag(value: Any, name: str) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "1.0", "true", "0", "0.0", "false", "none", ""):
@@ -126,7 +142,7 @@ def key(value: Any, name: str = "id") -> Id:
     return value if type(value) is int else id_key(identifier(value, name))
 
 
-def size(record: dict[str, Any]) -> tuple[int, int] | None:
+def size(record: Record) -> tuple[int, int] | None:
     """The annotated (width, height). Some tools write 0 or -1 for "unknown"."""
     sides = [record.get("width"), record.get("height")]
     if any(side in (None, "") for side in sides):
@@ -135,19 +151,7 @@ def size(record: dict[str, Any]) -> tuple[int, int] | None:
     return (width, height) if min(width, height) > 0 else None
 
 
-def numbers(value: Any, name: str, counts: tuple[int, ...]) -> tuple[float, ...]:
-    try:
-        if isinstance(value, list) and len(value) in counts:
-            # Most values are plain, and a large dataset has millions.
-            return tuple(
-                [
-                    item if type(item) is float and abs(item) <= MAX_NUMBER else number(item, name)
-                    for item in value
-                ]
-            )
-    except Invalid:
-        pass
-    raise Invalid(f"{name} is not {' or '.join(map(str, counts))} finite numbers")
+# Boxes and outlines.
 
 
 def xyxy(value: Any, name: str) -> Box:
@@ -162,3 +166,60 @@ def xywh(value: Any, name: str) -> Box:
     if width < 0 or height < 0:
         raise Invalid(f"{name} has a negative width or height")
     return x, y, x + width, y + height
+
+
+def mask(record: Record) -> Mask:
+    height, width = numbers(record.get("size"), "a mask's size", (2,))
+    try:
+        return Mask.decode(int(height), int(width), record.get("counts", ""))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise Invalid("a mask is empty, or its counts do not match its size") from error
+
+
+def repaired_box(value: Any, box_format: BoxFormat) -> Box | None:
+    if isinstance(value, str):  # a list that has been through a spreadsheet
+        value = re.split(r"[\s,;]+", value.strip("[]() "))
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    try:
+        x1, y1, x2, y2, *more = numbers(value, "", (4, 5))
+    except Invalid:
+        return None
+    if box_format == "xywh":
+        x2, y2 = x1 + x2, y1 + y2
+    box = bounds((x1, x2), (y1, y2))
+    # A fifth value may be an angle or a score, unless it is 0. Four -1s stand for "no box".
+    return box if not any(more) and has_area(box) and min(box[2:]) > 0 else None
+
+
+def bounds(xs: Sequence[float], ys: Sequence[float]) -> Box:
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def has_area(box: Box) -> bool:
+    return box[0] < box[2] and box[1] < box[3]
+
+
+def rotated_bounds(box: Box, degrees: float) -> Box:
+    """Of the box turned about its centre."""
+    x1, y1, x2, y2 = box
+    # Rounded, so that a quarter turn is exact.
+    cos, sin = (round(abs(f(math.radians(degrees))), 12) for f in (math.cos, math.sin))
+    across = ((x2 - x1) * cos + (y2 - y1) * sin) / 2
+    down = ((x2 - x1) * sin + (y2 - y1) * cos) / 2
+    x, y = (x1 + x2) / 2, (y1 + y2) / 2
+    return x - across, y - down, x + across, y + down
+
+
+def outline_bounds(outline: Any) -> Box | None:
+    """Of COCO's polygons or run-length mask. None if there is none, or it encloses nothing."""
+    with suppress(Invalid, ValueError):
+        if isinstance(outline, dict):
+            return mask(outline).box()
+        parts = sequence(outline, "segmentation")
+        polygons = parts if all(isinstance(part, list) for part in parts) else [parts]
+        if not any(len(polygon) % 2 for polygon in polygons):
+            values = [number(value, "") for polygon in polygons for value in polygon]
+            box = bounds(values[::2], values[1::2])
+            return box if has_area(box) else None
+    return None

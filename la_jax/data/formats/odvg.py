@@ -3,49 +3,43 @@
 from functools import lru_cache
 from typing import Any
 
+from la_jax.data import fields
+from la_jax.data.classes import Names, classes_of, given_names, name_of, nearby_names
+from la_jax.data.context import ReadContext
 from la_jax.data.dataset import Dataset, Id, Sample, Target
-from la_jax.data.readers import fields
-from la_jax.data.readers.boxes import read_box
-from la_jax.data.readers.class_names import Names, given_names, name_of, nearby_names
-from la_jax.data.readers.fields import Invalid
-from la_jax.data.readers.json_file import Records
-from la_jax.data.readers.lines import classes_of
-from la_jax.data.readers.reading import Reading
+from la_jax.data.fields import Invalid, Record
+from la_jax.data.text_files import Records, has_key
 from la_jax.errors import DatasetError
 from la_jax.prompts import label_key
-
-Record = dict[str, Any]
 
 _key = lru_cache(2**12)(label_key)  # asked for each box, about the same few names
 
 
-def is_odvg(record: Record) -> bool:
-    return "grounding" in record or "detection" in record
+def is_odvg(records: Records) -> bool:
+    return has_key(records, "grounding", "detection")
 
 
-def read_odvg(records: Records, reading: Reading) -> Dataset:
-    samples, labels = [], _Labels(records, reading)
+def read_odvg(records: Records, context: ReadContext) -> Dataset:
+    samples, labels = [], _Labels(records, context)
     for number, (place, record) in enumerate(records, 1):
-        with reading.left_out.at(place):
+        with context.left_out.at(place):
             line = fields.mapping(record, "the record")
-            samples.append(_sample(number, line, labels, reading, place))
-    spellings = {label_key(name): name for name in classes_of(samples)}
-    for key, name in labels.names.items():  # a label map also has the classes that never occur
-        spellings.setdefault(label_key(name), name)
-        labels.numbers.setdefault(label_key(name), key)
-    classes = tuple(spellings.values())
-    ids = [labels.numbers[key] for key in spellings if key in labels.numbers]
+            samples.append(_sample(number, line, labels, context, place))
+    classes = classes_of(samples, labels.names.values())  # with those that never occur
+    for number_in_map, name in labels.names.items():
+        labels.numbers.setdefault(label_key(name), number_in_map)
+    ids = [labels.numbers[key] for key in map(label_key, classes) if key in labels.numbers]
     # Keep the file's own class numbers, if they tell its classes apart.
     categories: Names = dict(enumerate(classes, 1))
     if len(set(ids)) == len(classes):
         categories = dict(zip(ids, classes, strict=True))
-    return Dataset(tuple(samples), "odvg", classes, categories, images=reading.folder)
+    return Dataset(tuple(samples), "odvg", classes, categories, images=context.folder)
 
 
 class _Labels:
     """An instance has a `category`, or else a `label` that a label map names."""
 
-    def __init__(self, records: Records, reading: Reading) -> None:
+    def __init__(self, records: Records, context: ReadContext) -> None:
         self.numbers: dict[str, Id] = {}
         self.names: Names = {}
         instances = [each for _, record in records for each in _instances(record)]
@@ -54,9 +48,9 @@ class _Labels:
         self._elsewhere = named  # what the file calls a number on other lines
         if any(label.isdecimal() for label in numbered - named.keys()):
             try:
-                self.names = given_names(reading) or nearby_names(reading, [reading.path.parent])
+                self.names = given_names(context) or nearby_names(context, [context.path.parent])
             except DatasetError:
-                if not named or reading.class_names:
+                if not named or context.class_names:
                     raise  # otherwise only a few instances lack a name, and are left out
 
     def of(self, instance: Record) -> str:
@@ -86,11 +80,13 @@ def _instances(record: Any) -> list[Record]:
         return []
 
 
-def _sample(number: int, record: Record, labels: _Labels, reading: Reading, place: str) -> Sample:
+def _sample(
+    number: int, record: Record, labels: _Labels, context: ReadContext, place: str
+) -> Sample:
     detection = record.get("detection") is not None
     part, entries = ("detection", "instances") if detection else ("grounding", "regions")
-    name, size = fields.file_name(record.get("filename"), "filename"), reading.size(record, place)
-    box_format = reading.boxes_are("xyxy")
+    name, size = fields.file_name(record.get("filename"), "filename"), context.size(record, place)
+    box_format = context.boxes_are("xyxy")
     truth: dict[str, list[Target]] = {}
     spellings: dict[str, str] = {}
     doubtful = set()
@@ -99,16 +95,16 @@ def _sample(number: int, record: Record, labels: _Labels, reading: Reading, plac
             entry = fields.mapping(value, f"one of {entries}")
             label = labels.of(entry) if detection else fields.label(entry.get("phrase"), "phrase")
         except Invalid as error:
-            reading.left_out.add(str(error), place)
+            context.left_out.add(str(error), place)
             continue
         label = spellings.setdefault(_key(label), label)
         targets, boxes = truth.setdefault(label, []), entry.get("bbox")
         is_several = isinstance(boxes, list) and all(isinstance(box, list) for box in boxes)
         for box in boxes if is_several and boxes is not None else [boxes]:
             try:
-                targets.append(Target(read_box(box, box_format, reading, place)))
+                targets.append(Target(context.box(box, box_format, place)))
             except Invalid as error:
-                reading.left_out.add(str(error), place)
+                context.left_out.add(str(error), place)
                 doubtful.add(label)
     kept = {label: tuple(found) for label, found in truth.items() if found or label not in doubtful}
     return Sample(

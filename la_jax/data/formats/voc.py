@@ -6,50 +6,28 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+from la_jax.data import fields
+from la_jax.data.classes import AnnotatedImage, class_dataset, given_names
+from la_jax.data.context import ROTATED, ReadContext, UnknownFormat
 from la_jax.data.dataset import Box, Dataset, Target
-from la_jax.data.finding import Finder
-from la_jax.data.readers import fields
-from la_jax.data.readers.boxes import ROTATED, bounds, read_box, rotated_bounds
-from la_jax.data.readers.class_names import given_names
-from la_jax.data.readers.fields import Invalid
-from la_jax.data.readers.labelled import Labelled, gather
-from la_jax.data.readers.reading import Reading
-from la_jax.data.readers.text_file import read_bytes, read_lines
+from la_jax.data.fields import Invalid
+from la_jax.data.images import Finder
+from la_jax.data.text_files import read_bytes, read_lines
 from la_jax.errors import DatasetError
 from la_jax.processing.folders import SUFFIXES
 
 if TYPE_CHECKING:
     from lxml.etree import _Element as Element
 
+
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read_voc(reading: Reading) -> Dataset:
-    """From one XML file, a folder of them, the folder above Annotations, or a split's list."""
-    folder, files = _files(reading)
-    finder = Finder(images := reading.images or _images_folder(folder))
-    stems = {path.stem for path in (*files, *folder.glob("*.[xX][mM][lL]"))}
-    labelled = []
-    for path in files:
-        name = path.relative_to(folder).as_posix()
-        with reading.left_out.at(name):
-            root = _parse(path)
-            if root.tag != "annotation":
-                if len(files) == 1:
-                    raise reading.unknown_kind()
-                raise Invalid("an XML file is not Pascal VOC's")
-            sides = {side: _text(root, f"size/{side}") for side in ("width", "height")}
-            labelled.append(
-                Labelled(_image_name(root, name, finder, stems), reading.size(sides, name))
-            )
-            objects = *root.findall("object"), *root.findall("objects/object")
-            for number, element in enumerate(objects, 1):
-                with reading.left_out.at(place := f"{name} object {number}"):
-                    _add_object(labelled[-1], element, reading, place)
-    return gather(labelled, given_names(reading), images, reading)
+def is_voc(path: Path, start: bytes) -> bool:
+    return start.startswith(b"<") or path.absolute().parent.parent.name == "ImageSets"
 
 
-def is_voc(folder: Path) -> bool:
+def is_voc_folder(folder: Path) -> bool:
     has_lists = (folder / "ImageSets").is_dir() and (folder / "Annotations").is_dir()
     return has_lists or any(map(_has_xml, (folder, *folder.glob("[aA]nnotations"))))
 
@@ -58,18 +36,43 @@ def _has_xml(folder: Path) -> bool:
     return any(folder.glob("[!.]*.[xX][mM][lL]"))
 
 
-def _files(reading: Reading) -> tuple[Path, list[Path]]:
-    path = reading.path.absolute()
+def read_voc(context: ReadContext) -> Dataset:
+    """From one XML file, a folder of them, the folder above Annotations, or a split's list."""
+    folder, files = _files(context)
+    finder = Finder(images := context.images or _images_folder(folder))
+    stems = {path.stem for path in (*files, *folder.glob("*.[xX][mM][lL]"))}
+    annotated = []
+    for path in files:
+        name = path.relative_to(folder).as_posix()
+        with context.left_out.at(name):
+            root = _parse(path)
+            if root.tag != "annotation":
+                if len(files) == 1:
+                    raise UnknownFormat
+                raise Invalid("an XML file is not Pascal VOC's")
+            sides = {side: _text(root, f"size/{side}") for side in ("width", "height")}
+            annotated.append(
+                AnnotatedImage(_image_name(root, name, finder, stems), context.size(sides, name))
+            )
+            objects = *root.findall("object"), *root.findall("objects/object")
+            for number, element in enumerate(objects, 1):
+                with context.left_out.at(place := f"{name} object {number}"):
+                    _add_object(annotated[-1], element, context, place)
+    return class_dataset(annotated, given_names(context), images, context)
+
+
+def _files(context: ReadContext) -> tuple[Path, list[Path]]:
+    path = context.path.absolute()
     if path.parent.parent.name == "ImageSets":
         return _listed(path.parents[2] / "Annotations", path)
     if not path.is_dir():
-        reading.notes.add("One image's labels were read; for all, give their folder", path.name)
+        context.notes.add("One image's labels were read; for all, give their folder", path.name)
         return path.parent, [path]
     folder = path if _has_xml(path) else next(path.glob("[aA]nnotations"), path)
     # The lists with an underscore are for classification, one for each class.
     lists = {p.stem: p for p in folder.parent.glob("ImageSets/Main/[!.]*.txt") if "_" not in p.stem}
-    if lists and (reading.split or folder != path):
-        return _listed(folder, lists[reading.choose_split(lists)])
+    if lists and (context.split or folder != path):
+        return _listed(folder, lists[context.choose_split(lists)])
     below = (file for file in folder.rglob("*") if file.suffix.lower() == ".xml")
     return folder, sorted(
         file for file in below if "/." not in f"/{file.relative_to(folder).as_posix()}"
@@ -130,21 +133,23 @@ def _image_name(root: "Element", xml_name: str, finder: Finder, stems: set[str])
     return f"{own}{written.suffix}" if written.stem in stems else str(written)  # never another's
 
 
-def _add_object(image: Labelled, element: "Element", reading: Reading, place: str) -> None:
+def _add_object(
+    image: AnnotatedImage, element: "Element", context: ReadContext, place: str
+) -> None:
     name = fields.label(_text(element, "name"), "name")
     try:
         difficult = fields.flag(_text(element, "difficult").replace("Unspecified", ""), "difficult")
-        box, degrees = _box(element, reading, place)
+        box, degrees = _box(element, context, place)
     except Invalid:
         image.doubtful.add(name)
         raise
     if degrees % 180:
-        box = rotated_bounds(box, degrees)
-        reading.notes.add(ROTATED, place)
+        box = fields.rotated_bounds(box, degrees)
+        context.notes.add(ROTATED, place)
     image.objects.append((name, Target(box, crowd=difficult, difficult=difficult)))
 
 
-def _box(element: "Element", reading: Reading, place: str) -> tuple[Box, float]:
+def _box(element: "Element", context: ReadContext, place: str) -> tuple[Box, float]:
     """With its rotation in degrees, as CVAT and roLabelImg write one."""
     if element.find("robndbox/cx") is not None:
         x, y, width, height, angle = (
@@ -152,7 +157,7 @@ def _box(element: "Element", reading: Reading, place: str) -> tuple[Box, float]:
             for name in ("cx", "cy", "w", "h", "angle")
         )
         corner = [x - width / 2, y - height / 2, width, height]
-        return read_box(corner, "xywh", reading, place, "robndbox"), math.degrees(angle)
+        return context.box(corner, "xywh", place, "robndbox"), math.degrees(angle)
     if element.find("bndbox") is None:
         corners = [*element.iterfind("polygon//*"), *element.iterfind("robndbox/*")]
         xs, ys = (
@@ -160,10 +165,10 @@ def _box(element: "Element", reading: Reading, place: str) -> tuple[Box, float]:
             for axis in "xy"
         )
         if xs and ys:
-            return bounds(xs, ys), 0
+            return fields.bounds(xs, ys), 0
     values = [_text(element, f"bndbox/{name}").replace(",", ".") for name in _CORNERS]
     rotation = _text(element, "attributes/attribute[name='rotation']/value") or 0
-    return read_box(values, "xyxy", reading, place, "bndbox"), fields.number(rotation, "rotation")
+    return context.box(values, "xyxy", place, "bndbox"), fields.number(rotation, "rotation")
 
 
 def _text(element: "Element", path: str) -> str:

@@ -1,33 +1,30 @@
-"""One reading of an annotation file: what the user chose, and what was found on the way."""
+"""What every format's reader is given: the user's options, and a place for what it finds wrong."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from la_jax.config import check_choice
-from la_jax.data.dataset import Orientation, Size
-from la_jax.data.readers import fields
-from la_jax.data.readers.fields import Findings, listed
+from la_jax.data import fields
+from la_jax.data.dataset import Box, Orientation, Size
+from la_jax.data.fields import BoxFormat, Findings, Invalid, Record, listed, outline_bounds
 from la_jax.errors import DatasetError
 
-BoxFormat = Literal["xywh", "xyxy"]
-
 MODEL_LABELLED = "The dataset is model-labelled, so scores show agreement with that model"
+ROTATED = "Rotated boxes were replaced by their bounds"
 
 _SPLIT_SPELLINGS = {"valid": "val", "validation": "val", "dev": "val", "training": "train"}
 _SPLITS = ("train", "val", "test")
-_KINDS = (
-    "COCO, LVIS or MDETR JSON (with images and annotations), YOLO's data.yaml, a folder of Pascal "
-    "VOC XML, Hugging Face's metadata.jsonl or Parquet (with objects), RefCOCO's refs(*).p, ODVG "
-    "(with grounding or detection), chat JSONL (with messages or conversations) or the paper's "
-    "JSONL (with gt)"
-)
+
+
+class UnknownFormat(Exception):
+    """The path is in no format after all. The user gets the list of those that are known."""
 
 
 @dataclass
-class Reading:
+class ReadContext:
     path: Path
     images: Path | None = None  # as given: each format has its own default
     strict: bool = False
@@ -56,8 +53,9 @@ class Reading:
         """The images' folder, for a format that has no place of its own for them."""
         return self.images or self.path.parent
 
-    def unknown_kind(self) -> DatasetError:
-        return DatasetError(f"{self.path} is in no known layout: give {_KINDS}.")
+    @property
+    def assumes_box_format(self) -> bool:
+        return "box_format" in self.used and not self.box_format
 
     def options(self) -> dict[str, Any]:
         """The keywords of `read_dataset` that give the same dataset from any working folder."""
@@ -75,7 +73,23 @@ class Reading:
         self.used.add("box_format")
         return self.box_format or usual
 
-    def size(self, record: dict[str, Any], place: str) -> Size | None:
+    def box(
+        self, value: Any, box_format: BoxFormat, place: str, name: str = "bbox", outline: Any = None
+    ) -> Box:
+        """Repaired if it is wrong but has one meaning. `outline` is COCO's segmentation."""
+        try:
+            return fields.xywh(value, name) if box_format == "xywh" else fields.xyxy(value, name)
+        except Invalid as error:
+            if self.strict:
+                raise
+            if not (box := outline_bounds(outline) or fields.repaired_box(value, box_format)):
+                raise
+            self.repaired.add(str(error), place)
+            if box_format == "xyxy" and isinstance(value, list) and len(value) == 4:
+                self.backward_boxes += 1
+            return box
+
+    def size(self, record: Record, place: str) -> Size | None:
         """None if unknown, and then the image's own size serves."""
         with self.repaired.at(place):
             return fields.size(record)

@@ -1,13 +1,23 @@
-"""A dataset's text files, however an editor or a shell saved them; and YAML."""
+"""A dataset's text, JSON, JSON Lines and YAML files, however an editor or a shell saved them."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
+from la_jax.data.fields import Record
 from la_jax.errors import DatasetError
 from la_jax.files import decode_text
 
+COMPRESSED = b"PK\x03\x04", b"\x1f\x8b"  # how zip and gzip start
+YAML_SUFFIXES = ".yaml", ".yml"
 MAX_FILE_BYTES = 4 * 2**30
 MAX_YAML_CHARACTERS = 2**20  # the parser is slow, and this holds tens of thousands of names
+
+# Joined files have byte-order marks between their records, and DOS ends a file with Ctrl-Z.
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
+
+Records = list[tuple[str, Any]]  # each with its place in the file, for messages
 
 
 def read_bytes(path: Path) -> bytes:
@@ -18,7 +28,7 @@ def read_bytes(path: Path) -> bytes:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise DatasetError(f"Cannot read {path} ({cause}): give a readable file.") from error
-    if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+    if data.startswith(COMPRESSED):
         raise DatasetError(f"{path} is compressed: unpack it, and give the file inside.")
     return data
 
@@ -35,6 +45,46 @@ def read_lines(path: Path) -> list[str]:
     """Without their padding. Blank lines stay, so that the others keep their numbers."""
     text = read_text(path).replace("\ufeff", "").replace("\x1a", "")
     return [line.strip() for line in text.split("\n")]
+
+
+def read_records(path: Path) -> Records:
+    """The file's JSON values, one after the other; or the items, if it is one list."""
+    text = read_text(path)
+    decoder = json.JSONDecoder(strict=False)
+    records: Records = []
+    line, start, end = 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            near = text[max(start, error.pos - 15) : error.pos + 15]
+            raise DatasetError(
+                f"{path} is not JSON at line {error.lineno}, column {error.colno} ({error.msg}, "
+                f"near {near!r}): mend it there, or export it again."
+            ) from error
+        except (RecursionError, ValueError) as error:
+            raise DatasetError(
+                f"{path} has too deep a nesting or too long a number from line {line} on: "
+                "export it again."
+            ) from error
+        records.append((f"line {line}", value))
+    if not records:
+        raise DatasetError(f"{path} is empty: give a JSON or JSONL file.")
+    if len(records) == 1 and isinstance(records[0][1], list):
+        return [(f"item {number}", item) for number, item in enumerate(records[0][1], 1)]
+    return records
+
+
+def has_key(records: Records, *keys: str) -> bool:
+    """Whether any record has any of them."""
+    return any(isinstance(record, dict) and key in record for key in keys for _, record in records)
+
+
+def document_of(records: Records) -> Record:
+    """The file's one JSON object. Empty if the file holds anything else."""
+    return records[0][1] if len(records) == 1 and isinstance(records[0][1], dict) else {}
 
 
 def parse_yaml(text: str, path: Path) -> Any:
