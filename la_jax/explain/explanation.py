@@ -16,7 +16,9 @@ from la_jax.explain.arguments import checked_index
 from la_jax.explain.gaze import Gaze, Pooling
 from la_jax.explain.replay import Replay, Source
 from la_jax.explain.steps import BOX_NAMES, Step, read_steps
-from la_jax.explain.views import figures, saved_suffix, view
+from la_jax.explain.views import figures
+from la_jax.explain.views import saved_suffix
+from la_jax.explain.views import view
 from la_jax.explain.vision import VisionAttention
 from la_jax.prompts import Prompt
 from la_jax.runtime.engine import Engine

@@ -1,14 +1,14 @@
-"""Boxes, points and their labels, drawn on an image."""
+"""Boxes, points and their labels, drawn on an image in whatever fonts the system has."""
 
+import functools
 import math
+import subprocess
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw
-
-from la_jax.drawing import fonts
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 PALETTE = (
     *("#e6194b", "#12b04b", "#2f6bff", "#ffc400", "#9b30d9", "#00c8e0", "#ff7a1a", "#f54bd4"),
@@ -23,6 +23,20 @@ LONGEST_LABEL = 48  # characters
 CROWD = 30
 
 Rectangle = tuple[int, int, int, int]  # left, top, right, bottom; the last two are exclusive
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+Run = tuple[str, Font]
+Face = tuple[str, int]  # a font file, and the index of a face in it
+
+# Pillow finds these by name in the system's font folders, which serves macOS and Windows, where
+# there is no fontconfig to ask. The first one present sets the look of Latin labels.
+_USUAL_FONTS = (
+    *("LiberationSans-Bold.ttf", "Arial Bold.ttf", "arialbd.ttf", "DejaVuSans-Bold.ttf"),
+    *("NotoSansCJK-Bold.ttc", "Arial Unicode.ttf", "Hiragino Sans GB.ttc"),
+    *("msyh.ttc", "malgun.ttf", "Nirmala.ttf", "LeelawUI.ttf", "seguisym.ttf"),
+)
+
+_PROBE_SIZE = 24
+_NOT_A_CHARACTER = "\U0010ffff"
 
 
 class Mark(NamedTuple):
@@ -108,12 +122,12 @@ class _Canvas:
         self.taken.append(extent)
         return extent
 
-    def _fit(self, label: str, suffix: str) -> tuple[list[fonts.Run], int]:
+    def _fit(self, label: str, suffix: str) -> tuple[list[Run], int]:
         """A tag's text and width, with the label shortened until it fits across the image."""
         words = " ".join("".join(c if c.isprintable() else " " for c in label).split())
         for kept in range(min(len(words), LONGEST_LABEL), 0 if words else -1, -1):
             shown = words if kept == len(words) else words[:kept].rstrip() + "…"
-            text = fonts.runs((shown + suffix).strip(), self.text_size)
+            text = font_runs((shown + suffix).strip(), self.text_size)
             width = math.ceil(sum(font.getlength(run) for run, font in text)) + 2 * self.padding
             if width <= self.image.width and 2 * self.tag_height <= self.image.height:
                 return text, width
@@ -139,7 +153,7 @@ class _Canvas:
             if 0 <= x <= last_x and 0 <= y <= last_y:
                 yield x, y, x + width, y + height
 
-    def _write(self, spot: Rectangle, text: list[fonts.Run], colour: str) -> None:
+    def _write(self, spot: Rectangle, text: list[Run], colour: str) -> None:
         left, top, right, bottom = spot
         self.taken.append(spot)
         self.pen.rectangle((left, top, right - 1, bottom - 1), fill=colour)
@@ -152,3 +166,61 @@ class _Canvas:
 
 def _overlap(a: Rectangle, b: Rectangle) -> bool:
     return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
+
+
+def font_runs(text: str, size: int) -> list[Run]:
+    """`text` cut into stretches, each with a font that has its characters."""
+    stretches: list[tuple[str, Face | None]] = []
+    for character in text:
+        # Spaces and digits stay in the font before them, so that a script is shaped as a whole.
+        if stretches and (character == " " or _has_glyph(stretches[-1][1], character)):
+            stretches[-1] = (stretches[-1][0] + character, stretches[-1][1])
+        else:
+            stretches.append((character, _face_for(character)))
+    return [(stretch, _load_font(face, size)) for stretch, face in stretches]
+
+
+@functools.lru_cache(maxsize=4096)
+def _face_for(character: str) -> Face | None:
+    usual = next((face for face in _usual_faces() if _has_glyph(face, character)), None)
+    if usual or character.isascii():
+        return usual
+    suggested = _ask_fontconfig(character)
+    return suggested if suggested and _has_glyph(suggested, character) else None
+
+
+@functools.cache
+def _usual_faces() -> list[Face]:
+    faces = []
+    for name in _USUAL_FONTS:
+        try:
+            faces.append((str(ImageFont.truetype(name).path), 0))
+        except OSError:
+            continue
+    return faces
+
+
+def _ask_fontconfig(character: str) -> Face | None:
+    pattern = f"sans-serif:bold:scalable=true:charset={ord(character):x}"
+    try:
+        command = ["fc-match", "--format=%{index} %{file}", pattern]
+        reply = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+        index, file = reply.stdout.split(" ", 1)
+        return file, int(index)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+
+
+@functools.lru_cache(maxsize=16384)
+def _has_glyph(face: Face | None, character: str) -> bool:
+    """Pillow does not tell, so compare with what the font draws for a character that it lacks."""
+    try:
+        font = _load_font(face, _PROBE_SIZE)
+        return bytes(font.getmask(character)) != bytes(font.getmask(_NOT_A_CHARACTER))
+    except OSError:  # such as a colour emoji font, which comes in one size only
+        return False
+
+
+@functools.lru_cache(maxsize=64)
+def _load_font(face: Face | None, size: int) -> Font:
+    return ImageFont.truetype(face[0], size, face[1]) if face else ImageFont.load_default(size)
