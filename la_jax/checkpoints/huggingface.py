@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 CONFIG, PREPROCESSOR, PROCESSOR = "config.json", "preprocessor_config.json", "processor_config.json"
 INDEX, WEIGHTS = "model.safetensors.index.json", "model.safetensors"
+WHOLE_MODEL = {INDEX, WEIGHTS}  # a folder with either holds one
 
 # Our names for the settings, and theirs.
 _SIZES = {
@@ -55,13 +56,13 @@ _LORA_SCALE = 2.0
 def read(folder: Path) -> Checkpoint:
     present = {path.name for path in folder.iterdir()}
     settings = read_settings(folder / CONFIG)
-    if not present & {INDEX, WEIGHTS}:
+    if not present & WHOLE_MODEL:
         raise CheckpointError(
             f"{folder} has neither {WEIGHTS} nor {INDEX}: "
             "download the weights too (as safetensors; pickled .bin files are never read)."
         )
     config, tokenizer = read_description(folder)
-    shards = [WEIGHTS] if WEIGHTS in present else shard_names(folder / INDEX)
+    shards = weight_files(folder, present)
     # A stored head is used even where the config says tied, as the published one does.
     may_tie = bool(settings.section("text_config").get("tie_word_embeddings", True))
     stored, halves = lora.split(_read_shards(folder, shards))
@@ -102,9 +103,11 @@ def small_files(present: set[str]) -> list[str]:
     return [name for name in wanted if name in present]
 
 
-def shard_names(index: Path) -> list[str]:
+def weight_files(folder: Path, present: set[str]) -> list[str]:
     """Plain file names only. Links are followed, since the Hub's cache is made of them."""
-    names = Fields.from_json(index).section("weight_map").values.values()
+    if WEIGHTS in present:
+        return [WEIGHTS]
+    names = Fields.from_json(index := folder / INDEX).section("weight_map").values.values()
     for name in names:
         if not isinstance(name, str) or not re.fullmatch(r"[\w .+()-]{1,200}\.safetensors", name):
             raise damaged(index, f"names {quoted(name)}, which is no shard in its own folder")

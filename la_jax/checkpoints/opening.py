@@ -92,7 +92,7 @@ def _is_adapter(path: Path, folder: Path, has_base: bool) -> bool:
     if not (folder / peft.CONFIG).exists():
         return False
     # A whole model beside an adapter may have it merged in already, so the user has to ask.
-    whole = any((folder / name).exists() for name in (huggingface.INDEX, huggingface.WEIGHTS))
+    whole = any((folder / name).exists() for name in huggingface.WHOLE_MODEL)
     return not whole or has_base or path.name in (peft.CONFIG, peft.WEIGHTS)
 
 

@@ -32,6 +32,13 @@ def etag_of(file, body):
     return hashlib.sha256(file.encode() + body).hexdigest()
 
 
+def listed(file, body):
+    """The ETag of a large file is its LFS hash, and that of a small one is its Git hash."""
+    entry = {"rfilename": file, "size": len(body), "blobId": etag_of(file, body)}
+    lfs = {"size": len(body), "sha256": entry["blobId"], "pointerSize": 130}
+    return entry | {"blobId": "0" * 40, "lfs": lfs} if len(body) > 10**6 else entry
+
+
 def xorb(body):
     """Xet's container with no compression, and the number of its chunks."""
     chunks = [body[start : start + 2**16] for start in range(0, len(body), 2**16)]
@@ -72,7 +79,9 @@ class Hub(BaseHTTPRequestHandler):
         if commit not in self.server.commits.values():
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if file is None:
-            siblings = [{"rfilename": name} for name in self.server.files[repo]]
+            siblings = [listed(*each) for each in self.server.files[repo].items()]
+            if "blobs=" not in self.path:
+                siblings = [{"rfilename": each["rfilename"]} for each in siblings]
             info = {"id": repo, "sha": commit, "siblings": siblings}
             return self.reply(200, body=json.dumps(info).encode())
         if repo == "org/gated":
@@ -92,15 +101,15 @@ class Hub(BaseHTTPRequestHandler):
         return next(each for each in files if etag_of(*each) == etag)
 
     def deliver(self, etag, send):
-        """A fault is a status, "hang up", or an event to wait for before answering."""
+        """A fault is a status, "hang up", or a function to call before answering."""
         file, body = self.find(etag)
         match self.server.faults.get(file):
             case int(status):
                 return self.reply(status)
             case "hang up":
                 return None
-            case threading.Event() as event:
-                event.wait(30)
+            case delay if callable(delay):
+                delay()
         return send(etag, body)
 
     def reconstruction(self, etag, body):

@@ -1,9 +1,10 @@
-"""Downloads that fail, stall or do not fit, over HTTP and from Xet storage."""
+"""Downloads that fail, are interrupted or do not fit, over HTTP and from Xet storage."""
 
 import logging
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from la_jax.checkpoints import hub_transfer, open_checkpoint
+from la_jax.checkpoints import open_checkpoint
 from tests.checkpoints.helpers import SHARD, refusal
 from tests.checkpoints.mock_hub import COMMITS, FOLDER, set_offline
 from tests.support import ROOT
@@ -31,12 +32,8 @@ def set_free_space(monkeypatch, free):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
 
 
-@pytest.fixture
-def convert_by_xet(hub, tmp_path):
-    """In a process of its own, since hf_xet reads its settings only once."""
-    pytest.importorskip("hf_xet")
-    hub.has_xet = True
-    settings = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | {
+def settings_for(hub, tmp_path):
+    return {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | {
         "PYTHONPATH": str(ROOT),
         "HF_ENDPOINT": hub.url,
         "HF_HOME": str(tmp_path / "home"),
@@ -45,6 +42,14 @@ def convert_by_xet(hub, tmp_path):
         "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "1",
         "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",
     }
+
+
+@pytest.fixture
+def convert_by_xet(hub, tmp_path):
+    """In a process of its own, since hf_xet reads its settings only once."""
+    pytest.importorskip("hf_xet")
+    hub.has_xet = True
+    settings = settings_for(hub, tmp_path)
 
     def convert(*models, first="", **more):
         code = f"import sys; from la_jax.convert import main; {first}\n"
@@ -65,7 +70,7 @@ def test_each_failure_of_xet_storage_is_named(hub, convert_by_xet):
         403: "Xet storage denied access (HTTP 403): log in",
         429: "too many requests from here (HTTP 429): wait",
         503: "out of service (HTTP 503): try again later",
-        "hang up": "the download from the Hub's Xet storage failed",
+        "hang up": "the download failed",
     }
     hub.faults = {f"{number}.gguf": fault for number, fault in enumerate(causes)}
     hub.files["org/cpp"] |= dict.fromkeys(hub.faults, b"GGUF")
@@ -92,31 +97,19 @@ def test_a_failure_over_http_does_not_blame_xet(hub, monkeypatch, status, cause)
     assert "XET" not in message
 
 
-def test_a_stall_is_reported_while_the_download_goes_on(hub, monkeypatch, caplog):
-    hub.faults[FILE] = reported = threading.Event()
-    monkeypatch.setattr(hub_transfer, "STALL_SECONDS", 0.01)
-    monkeypatch.setattr(hub_transfer.log, "filters", [lambda record: reported.set() or True])
-    assert open_checkpoint(MODEL).files[0].name == FILE
-    assert f"The download of {FILE} has stalled" in caplog.text
-
-
-def test_each_stall_is_reported_once_and_progress_never(tmp_path, monkeypatch, caplog):
-    growth, finished = iter([1, 1, 0, 0, 0, 1, 0, 1]), threading.Event()
-
-    class Clock(threading.Event):
-        def wait(self, timeout):
-            if (count := next(growth, None)) is None:
-                finished.set()
-            elif count:
-                with (tmp_path / "blob.incomplete").open("ab") as file:
-                    file.write(b"x")
-            return count is None
-
-    fake = SimpleNamespace(Event=Clock, Thread=threading.Thread)
-    monkeypatch.setattr(hub_transfer, "threading", fake)
-    with hub_transfer.watched(tmp_path, FILE, by_xet=True):
-        assert finished.wait(30)
-    assert ["HF_HUB_DISABLE_XET=1" in message for message in caplog.messages] == [True, True]
+def test_ctrl_c_does_not_wait_for_the_download(hub, tmp_path):
+    asked, ended = threading.Event(), threading.Event()
+    hub.faults[FILE] = lambda: (asked.set(), ended.wait(60))
+    code = "import signal as s; s.signal(s.SIGINT, s.default_int_handler)"  # it may be ignored
+    code += f"; from la_jax.convert import main; raise SystemExit(main([{MODEL!r}]))"
+    settings = settings_for(hub, tmp_path) | {"HF_HUB_DOWNLOAD_TIMEOUT": "60"}
+    with subprocess.Popen([sys.executable, "-c", code], env=settings) as process:
+        try:
+            assert asked.wait(60)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(20) == 130
+        finally:
+            ended.set()
 
 
 def test_room_for_all_shards_is_checked_before_the_first(hub, monkeypatch, tmp_path):

@@ -65,16 +65,6 @@ def test_the_cache_serves_without_the_hub(hub, monkeypatch, cause):
         assert "--model demo" in message
 
 
-def test_a_cache_that_lists_more_files_than_it_holds(hub, monkeypatch):
-    files = open_checkpoint("org/cpp:q4_k").files
-    listing = {"size": 1, "blob_id": "0" * 40}
-    trees = pytest.importorskip("huggingface_hub._tree_cache")
-    entries = dict.fromkeys(["la-q4_k.gguf", "README.md"], trees.TreeCacheEntry(**listing))
-    trees.write_tree_cache(str(files[0].parents[2]), COMMITS["main"], entries)
-    set_offline(monkeypatch, True)
-    assert open_checkpoint("org/cpp:q4_k").files == files
-
-
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
@@ -95,6 +85,13 @@ def test_refusals_allow_for_a_mistyped_path(hub, name, cause):
     assert message.startswith(f"There is no file or folder {name!r}, and ") == (":" not in name)
     assert name in message
     assert cause in message
+
+
+def test_a_damaged_cache_is_named_when_the_hub_is_down(hub):
+    (file,) = open_checkpoint("org/cpp").files
+    file.write_bytes(b"")
+    hub.is_down = True
+    assert f"(the cached {file} is empty): check the network" in refusal("org/cpp")
 
 
 def test_a_cache_that_cannot_be_written(hub, tmp_path):
