@@ -21,8 +21,7 @@ from benchmarks.limits import least_seconds, step_bytes
 from benchmarks.many_queries import QUERY, tokens_per_second
 from benchmarks.tables import print_table
 from la_jax import LaJaxError, Locator, demo
-from la_jax.checking.errors import relative_error
-from la_jax.checking.operations import operation_parts
+from la_jax.checking.arithmetic import operation_parts, relative_error
 from la_jax.checkpoints import Checkpoint
 from la_jax.formats import Format
 from la_jax.ops.devices import find_devices

@@ -18,7 +18,7 @@ from benchmarks.first_step import first_step
 from benchmarks.tables import print_table
 from la_jax import prompts
 from la_jax.checking.answers import PUBLISHED
-from la_jax.checking.errors import relative_error
+from la_jax.checking.arithmetic import relative_error
 from la_jax.config import Precision
 
 GOLDEN = Path(__file__).parent.parent / "tests" / "data" / "standin"

@@ -14,23 +14,20 @@ if __name__ == "__main__":
     signals.exit_when_interrupted()  # before the slow imports
 
 import argparse
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from PIL import Image
 
 from la_jax import demo, prompts
-from la_jax.checking.report import Finding, Part, Report
 from la_jax.cli import flags
 from la_jax.cli.running import leave, run
 from la_jax.processing.images import read_image
 from la_jax.runtime.settings import limit_threads
 
 if TYPE_CHECKING:
+    from la_jax.checking.report import Part
     from la_jax.locator import Locator
-
-log = logging.getLogger("la_jax")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,39 +46,31 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _check(args: argparse.Namespace) -> int:
     image = read_image(demo.resolve(args.image, demo.SAMPLE))  # before any download
+    limit_threads(args.threads)  # before the next imports start JAX
+    import jax
+
+    from la_jax.checking.report import Report, describe_model, describe_system, device_of
+
     report = Report()
     try:
         with report.keeping_warnings():
-            _fill(report, args, image)
+            report.facts |= describe_system()
+            with report.attempting("loading"):
+                locator = flags.load_locator(args)
+                report.facts |= describe_model(args.model, locator)
+            if report.failures:
+                return 1
+            with jax.default_device(device_of(locator)):
+                report.run(_parts(locator, args, image))
     finally:  # after Ctrl-C too: a part that hangs must not hide the others
         print(report)
     return 1 if report.failures else 0
 
 
-def _fill(report: Report, args: argparse.Namespace, image: Image.Image) -> None:
-    limit_threads(args.threads)  # before the next imports start JAX
-    import jax
-
-    from la_jax.checking import environment
-
-    report.facts |= environment.describe_system()
-    with report.attempting("loading"):
-        locator = flags.load_locator(args)
-        report.facts |= environment.describe_model(args.model, locator)
-    if report.failures:
-        return
-    with jax.default_device(environment.device_of(locator)):
-        parts = _parts(locator, args, image)
-        for number, (name, find) in enumerate(parts, 1):
-            log.info("Checking %d of %d: %s", number, len(parts), name)
-            with report.attempting(name):
-                report.findings[name] = find()
-
-
-def _parts(locator: "Locator", args: argparse.Namespace, image: Image.Image) -> list[Part]:
+def _parts(locator: "Locator", args: argparse.Namespace, image: Image.Image) -> list["Part"]:
     from la_jax.checking import answers
-    from la_jax.checking.operations import operation_parts
-    from la_jax.checking.stages import stage_parts
+    from la_jax.checking.arithmetic import operation_parts, stage_parts
+    from la_jax.checking.report import Finding, Part
 
     def demo_boxes() -> Finding:
         choices = {

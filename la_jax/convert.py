@@ -20,8 +20,7 @@ from pathlib import Path
 from la_jax.checkpoints import open_checkpoint
 from la_jax.cli.flags import count, new_parser
 from la_jax.cli.running import leave, run
-from la_jax.conversion import convert, describe
-from la_jax.conversion.targets import TYPES, check_target
+from la_jax.conversion import LAYOUTS, check_target, convert, describe
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,12 +56,12 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--type",
         type=str.lower,
-        choices=list(dict.fromkeys(name for names in TYPES.values() for name in names)),
+        choices=list(dict.fromkeys(name for layout in LAYOUTS.values() for name in layout.types)),
         help="of the weights (default: q8_0 for GGUF; else the source's float type, or bf16)",
     )
     add(
         "--layout",
-        choices=list(TYPES),
+        choices=list(LAYOUTS),
         help="to write, whatever the target's name; peft keeps a LoRA run's adapters unmerged",
     )
     add("--mmproj", metavar="FILE", help="the vision half of a llama.cpp pair of files")

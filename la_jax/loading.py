@@ -13,8 +13,8 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from la_jax.checkpoints import Checkpoint, open_checkpoint
+from la_jax.checkpoints.containers import release
 from la_jax.checkpoints.names import EMBEDDING
-from la_jax.checkpoints.reading import release
 from la_jax.config import DEFAULT_MODEL, Config, Precision, check_choice, check_count
 from la_jax.formats import FLOAT_TYPES, Format, Tensor
 from la_jax.ops.api import operand_type

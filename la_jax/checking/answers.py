@@ -7,8 +7,7 @@ import numpy as np
 from PIL import Image
 
 from la_jax import demo
-from la_jax.checking.environment import weight_formats
-from la_jax.checking.report import Finding
+from la_jax.checking.report import Finding, weight_formats
 from la_jax.config import Config
 from la_jax.formats import FLOAT_TYPES, Format
 from la_jax.locator import Locator

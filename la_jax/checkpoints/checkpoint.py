@@ -1,6 +1,6 @@
-"""What every reader returns, and the checks that all layouts share."""
+"""What every reader returns, and the checks of tensors, settings and tokens that all share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -8,13 +8,39 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from la_jax.checkpoints.names import EMBEDDING, HEAD, Entry, tensor_table
-from la_jax.checkpoints.reading import damaged, quoted
-from la_jax.config import Config
+from la_jax.checkpoints.containers import Fields, damaged, quoted
+from la_jax.checkpoints.names import EMBEDDING, HEAD, Shape, tensor_table
+from la_jax.config import CLASSES_PER_QUERY, Config, LanguageConfig, TokenIds, VisionConfig
+from la_jax.errors import CheckpointError
 from la_jax.formats import Tensor
-from la_jax.processing.tokenizer import Tokenizer
+from la_jax.processing.tokenizer import BYTE_TOKENS, Tokenizer
 
 Adapter = tuple[NDArray[np.float32], NDArray[np.float32]]
+
+MAX_LAYERS = 512
+GROUP_KEY = "classes_per_query"
+PUBLISHED_MAX_PATCHES = 25_600
+PUBLISHED_MAX_POSITIONS = 32_768
+_PUBLISHED_NONE = Config.locate_anything_3b().tokens.none
+
+# The tokens that the model cannot work without, by their names in `TokenIds`.
+_TOKEN_TEXTS = {
+    "image": "<IMG_CONTEXT>",
+    "end": "<|im_end|>",
+    "box_start": "<box>",
+    "box_end": "</box>",
+    "ref_start": "<ref>",
+    "ref_end": "</ref>",
+    "coord_start": "<0>",
+    "coord_end": "<1000>",
+    "none": "None",
+    "null": "<null>",
+    "text_mask": "<text_mask>",
+}
+_TEMPLATE_TOKENS = ("<|im_start|>", "<img>", "</img>")
+
+# GGUF's token types. locate-anything.cpp gives all added tokens the last.
+NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
 
 
 class Base(NamedTuple):
@@ -51,12 +77,15 @@ def match_tensors(
     source: object,
     config: Config,
     stored: Mapping[str, Tensor],
-    name_of: Callable[[Entry], str],
+    layout: str | None,
     *,
     may_tie: bool = True,
 ) -> dict[str, Tensor]:
-    """Key a file's tensors by parameter path, refusing any missing, surplus or misshapen one."""
-    table = {name_of(entry): entry for entry in tensor_table(config)}
+    """Key a file's tensors by parameter path, refusing any missing, surplus or misshapen one.
+
+    They are stored under their names in `layout`, or with none, under their paths.
+    """
+    table = {entry.names[layout] if layout else entry.path: entry for entry in tensor_table(config)}
     optional = {HEAD} if may_tie else set()
     missing = [name for name in table if name not in stored and table[name].path not in optional]
     if missing:
@@ -67,11 +96,24 @@ def match_tensors(
     for name, entry in table.items():
         if name not in stored:
             tensors[HEAD] = tensors[EMBEDDING]
-        elif stored[name].shape in (entry.file_shape, entry.shape):
-            tensors[entry.path] = replace(stored[name], shape=entry.shape)
         else:
-            raise misshapen(source, name, stored[name], entry.file_shape)
+            shape = entry.shape if stored[name].shape == entry.shape else entry.file_shape
+            tensors[entry.path] = replace(tensor_of(source, stored, name, shape), shape=entry.shape)
     return tensors
+
+
+def tensor_of(source: object, stored: Mapping[str, Tensor], name: str, shape: Shape) -> Tensor:
+    """The tensor `name`, which must be there and have this shape."""
+    if name not in stored:
+        raise damaged(source, f"lacks the tensor {quoted(name)}")
+    if (found := stored[name].shape) != shape:
+        problem = f"holds {quoted(name)} as {found} where its settings call for {shape}"
+        raise damaged(source, problem)
+    return stored[name]
+
+
+def _first_of(names: list[str]) -> str:
+    return quoted(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
 def laid_over(
@@ -90,9 +132,77 @@ def laid_over(
     return replace(base, tensors=joined, adapters=stacked)
 
 
-def misshapen(source: object, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Exception:
-    return damaged(source, f"holds {name} as {tensor.shape} where its settings call for {shape}")
+def make_config(
+    fields: Fields, vision: VisionConfig, language: LanguageConfig, tokenizer: Tokenizer
+) -> Config:
+    """Join the parts that `fields` gave, refusing sizes that cannot belong to one model."""
+    for holds, problem in (
+        (max(vision.layers, language.layers) <= MAX_LAYERS, f"over {MAX_LAYERS} layers"),
+        (vision.width % (4 * vision.heads) == 0, "vision heads whose size is no multiple of 4"),
+        (vision.max_patches >= vision.merge_size**2, "a patch limit under one image token"),
+        (min(vision.std) >= 1e-6, "an image_std at or near 0"),
+        (min(vision.rope_base, language.rope_base) >= 1, "a rotary base under 1"),
+        (1e-30 < language.norm_eps < 1, "a norm epsilon that is not a small positive number"),
+        (language.head_size % 2 == 0 < language.head_size, "language heads of an odd size"),
+        (language.heads % language.kv_heads == 0, "heads that its key-value heads do not divide"),
+        (len(tokenizer.tokens) <= language.vocab_size, "more tokens than its vocab_size"),
+    ):
+        if not holds:
+            raise damaged(fields.source, f"describes a model with {problem}")
+    ids = _grounding_ids(fields.source, tokenizer)
+    group = fields.count(GROUP_KEY, CLASSES_PER_QUERY)
+    return Config(vision, language, ids, classes_per_query=group)
 
 
-def _first_of(names: list[str]) -> str:
-    return quoted(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")
+def with_stated_ids(fields: Fields, keys: Mapping[str, str], config: Config) -> Config:
+    """The ids that a file states must be those of the same tokens in its vocabulary.
+
+    NVIDIA's trainer states the id of lower-case `none`, or failing that the published id, even if
+    the vocabulary has no such token.
+    """
+    tokens = config.tokens
+    for ours, key in keys.items():
+        actual = getattr(tokens, ours)
+        stated = fields.get(key, actual)
+        if ours == "none" and stated == tokens.other_none:
+            tokens = replace(tokens, none=tokens.other_none, other_none=tokens.none)
+        elif stated != actual and (ours, stated) != ("none", _PUBLISHED_NONE):
+            problem = f"has {quoted(stated)} as {fields.prefix}{key}"
+            raise damaged(fields.source, f"{problem}, where its vocabulary has {actual}")
+    return replace(config, tokens=tokens)
+
+
+def group_setting(config: Config) -> dict[str, int]:
+    """What a writer adds to a file's settings. The published layouts have no such key."""
+    is_usual = config.classes_per_query == CLASSES_PER_QUERY
+    return {} if is_usual else {GROUP_KEY: config.classes_per_query}
+
+
+def gguf_tokenizer(fields: Fields, prefix: str, types_key: str) -> Tokenizer:
+    fields.expect(f"{prefix}model", "gpt2")
+    tokens, types = fields.items(f"{prefix}tokens", str), fields.items(prefix + types_key, int)
+    if len(types) != len(tokens):
+        raise damaged(fields.source, f"has {len(tokens):,} tokens but {len(types):,} token types")
+    added = [index for index, kind in enumerate(types) if kind in (CONTROL, USER_DEFINED)]
+    return Tokenizer(tokens, fields.items(f"{prefix}merges", str), added)
+
+
+def _grounding_ids(source: object, tokenizer: Tokenizer) -> TokenIds:
+    """Found by their text, which every layout has."""
+    added = {tokenizer.tokens[index]: index for index in tokenizer.added}
+    if _TOKEN_TEXTS["none"] in tokenizer.tokens:  # the one ordinary token among them
+        added[_TOKEN_TEXTS["none"]] = tokenizer.tokens.index(_TOKEN_TEXTS["none"])
+    for text in (*_TOKEN_TEXTS.values(), *_TEMPLATE_TOKENS):
+        if text not in added:
+            raise CheckpointError(
+                f"{source} has no {text} token in its vocabulary: "
+                "use a LocateAnything checkpoint, with all of its tokenizer files."
+            )
+    if set(BYTE_TOKENS).difference(tokenizer.tokens):
+        raise damaged(source, "lacks some of the 256 single-byte tokens")
+    lower_case = tokenizer.tokens.index("none") if "none" in tokenizer.tokens else -1
+    found = {name: added[text] for name, text in _TOKEN_TEXTS.items()}
+    ids = TokenIds(**found, other_none=lower_case)
+    if any(added.get(f"<{n}>") != ids.coord_start + n for n in range(1001)):
+        raise damaged(source, "does not have the tokens <0> to <1000> in a row")
+    return ids

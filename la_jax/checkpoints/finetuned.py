@@ -21,10 +21,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from la_jax import demo
-from la_jax.checkpoints.checkpoint import Base, Checkpoint, laid_over
+from la_jax.checkpoints.checkpoint import GROUP_KEY, Base, Checkpoint, laid_over
+from la_jax.checkpoints.containers import Fields, quoted, release
 from la_jax.checkpoints.orbax import read_marker, restore
-from la_jax.checkpoints.reading import quoted, release
-from la_jax.checkpoints.settings import GROUP_KEY, Fields
 from la_jax.config import CLASSES_PER_QUERY
 from la_jax.errors import CheckpointError
 from la_jax.formats import Format, Tensor

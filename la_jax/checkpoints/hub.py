@@ -15,7 +15,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from la_jax.checkpoints import huggingface, llama_cpp, peft
-from la_jax.checkpoints.gguf_file import read_gguf
+from la_jax.checkpoints.containers import read_gguf
 from la_jax.errors import CheckpointError
 from la_jax.files import in_bytes
 

@@ -5,12 +5,16 @@ from pathlib import Path
 import numpy as np
 from einops import rearrange
 
-from la_jax.checkpoints.checkpoint import Checkpoint, match_tensors, misshapen
-from la_jax.checkpoints.gguf_file import GgufFile, read_gguf
+from la_jax.checkpoints.checkpoint import (
+    PUBLISHED_MAX_PATCHES,
+    Checkpoint,
+    gguf_tokenizer,
+    make_config,
+    match_tensors,
+    tensor_of,
+)
+from la_jax.checkpoints.containers import Fields, GgufFile, damaged, quoted, read_gguf
 from la_jax.checkpoints.names import tensor_table
-from la_jax.checkpoints.reading import damaged, quoted
-from la_jax.checkpoints.settings import PUBLISHED_MAX_PATCHES, Fields, make_config
-from la_jax.checkpoints.vocabulary import typed_tokenizer
 from la_jax.config import LanguageConfig, VisionConfig
 from la_jax.errors import CheckpointError
 from la_jax.formats import Format, Tensor
@@ -43,24 +47,18 @@ def read(file: GgufFile, mmproj: Path | None) -> Checkpoint:
             "give the mmproj-*.gguf that was published with the model."
         )
     tower.fields.expect("clip.projector_type", "locateanything")
-    file.fields.expect("tokenizer.ggml.model", "gpt2")
     file.fields.expect("qwen2.rope.scaling.type", "none")
-    tokenizer = typed_tokenizer(
-        file.path,
-        file.fields.items("tokenizer.ggml.tokens", str),
-        file.fields.items("tokenizer.ggml.token_type", int),
-        file.fields.items("tokenizer.ggml.merges", str),
-    )
+    tokenizer = gguf_tokenizer(file.fields, "tokenizer.ggml.", "token_type")
     pair = f"{file.path} with {tower.path.name}"
     language = _language_config(file.fields, len(tokenizer.tokens))
-    config = make_config(pair, _vision_config(tower), language, tokenizer)
+    config = make_config(Fields(pair, {}), _vision_config(tower), language, tokenizer)
     if both := file.tensors.keys() & tower.tensors.keys():
         raise damaged(pair, f"holds {quoted(min(both))} in both files")
     stored = file.tensors | tower.tensors
     fused = [entry for entry in tensor_table(config) if "/wqkv/" in entry.path]
     for entry in fused:
         _fuse(tower.path, stored, entry.names["llama_cpp"], entry.shape)
-    tensors = match_tensors(pair, config, stored, lambda entry: entry.names["llama_cpp"])
+    tensors = match_tensors(pair, config, stored, "llama_cpp")
     for entry in fused:
         tensors[entry.path] = _restore_rotary_order(tensors[entry.path], config.vision.heads)
     return Checkpoint(config, tensors, tokenizer, "llama.cpp", (file.path, tower.path))
@@ -114,12 +112,9 @@ def _fuse(source: Path, stored: dict[str, Tensor], name: str, shape: tuple[int, 
     if name in stored or not any(part in stored for part in names):
         return
     third = (shape[0] // 3, *shape[1:])
+    parts = [tensor_of(source, stored, part, third) for part in names]
     for part in names:
-        if part not in stored:
-            raise damaged(source, f"lacks the tensor {quoted(part)}")
-        if stored[part].shape != third:
-            raise misshapen(source, part, stored[part], third)
-    parts = [stored.pop(part) for part in names]
+        del stored[part]
     if len({part.format for part in parts}) > 1:
         parts = [Tensor(Format.F32, third, part.values().ravel().view(np.uint8)) for part in parts]
     stored[name] = Tensor(parts[0].format, shape, np.concatenate([part.data for part in parts]))

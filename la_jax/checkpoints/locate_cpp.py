@@ -2,18 +2,16 @@
 
 from dataclasses import fields
 
-from la_jax.checkpoints.checkpoint import Checkpoint, match_tensors
-from la_jax.checkpoints.gguf_file import GgufFile
-from la_jax.checkpoints.settings import (
-    BLOCK_SIZE,
+from la_jax.checkpoints.checkpoint import (
     PUBLISHED_MAX_POSITIONS,
-    Fields,
+    Checkpoint,
+    gguf_tokenizer,
     make_config,
-    with_stated_group,
+    match_tensors,
     with_stated_ids,
 )
-from la_jax.checkpoints.vocabulary import typed_tokenizer
-from la_jax.config import LanguageConfig, TokenIds, VisionConfig
+from la_jax.checkpoints.containers import Fields, GgufFile
+from la_jax.config import Config, LanguageConfig, TokenIds, VisionConfig
 
 ARCHITECTURE = "locateanything"
 
@@ -44,14 +42,8 @@ def read(file: GgufFile) -> Checkpoint:
     prefix = f"{ARCHITECTURE}."
     values = {key.removeprefix(prefix): value for key, value in file.fields.values.items()}
     settings = Fields(file.path, values, prefix)
-    settings.expect("lm.block_size", BLOCK_SIZE)
-    settings.expect("tokenizer.model", "gpt2")
-    tokenizer = typed_tokenizer(
-        file.path,
-        settings.items("tokenizer.tokens", str),
-        settings.items("tokenizer.token_types", int),
-        settings.items("tokenizer.merges", str),
-    )
+    settings.expect("lm.block_size", Config.block_size)
+    tokenizer = gguf_tokenizer(settings, "tokenizer.", "token_types")
     table_side = settings.count("vit.init_pos_emb_hw")
     vision = VisionConfig(
         **settings.counts(VISION_KEYS),
@@ -67,9 +59,8 @@ def read(file: GgufFile) -> Checkpoint:
         rope_base=settings.number("lm.rope_theta"),
         norm_eps=settings.number("lm.rms_norm_eps"),
     )
-    config = with_stated_group(settings, make_config(file.path, vision, language, tokenizer))
-    config = with_stated_ids(settings, TOKEN_KEYS, config)
-    tensors = match_tensors(
-        file.path, config, file.tensors, lambda entry: entry.names["locate_cpp"]
+    config = with_stated_ids(
+        settings, TOKEN_KEYS, make_config(settings, vision, language, tokenizer)
     )
+    tensors = match_tensors(file.path, config, file.tensors, "locate_cpp")
     return Checkpoint(config, tensors, tokenizer, "locate-anything.cpp", (file.path,))

@@ -4,16 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from la_jax.checkpoints.checkpoint import match_tensors, misshapen
-from la_jax.checkpoints.names import NAMES
-from la_jax.checkpoints.reading import damaged, quoted, release
-from la_jax.checkpoints.safetensors_file import CODES
-from la_jax.checkpoints.settings import Fields
+from la_jax.checkpoints.checkpoint import match_tensors, tensor_of
+from la_jax.checkpoints.containers import CODES, Fields, damaged, quoted, release
 from la_jax.config import Config
 from la_jax.errors import CheckpointError
 from la_jax.formats import MLX_TYPES, Tensor
 
-_PATCH_KERNEL = NAMES["mlx"]["vision/patch_embed"] + ".weight"
+_PATCH_KERNEL = "vision_tower.patch_embed.proj.weight"
 _SUPPORTED = {"mode": ("affine",), "bits": tuple(MLX_TYPES), "group_size": (64, 128)}
 
 
@@ -43,9 +40,12 @@ def match(
         own = quantization.get(module)
         fields = quantization.section(module) if isinstance(own, dict) else quantization
         stored[f"{module}.weight"] = _joined(source, module, fields, stored)
-    if kernel := stored.get(_PATCH_KERNEL):
-        stored[_PATCH_KERNEL] = _channels_first(source, config, kernel)
-    return match_tensors(source, config, stored, lambda entry: entry.names["mlx"], may_tie=may_tie)
+    if _PATCH_KERNEL in stored:  # MLX has the channels last
+        width, patch = config.vision.width, config.vision.patch_size
+        kernel = tensor_of(source, stored, _PATCH_KERNEL, (width, patch, patch, 3))
+        items = np.moveaxis(kernel.data.reshape(*kernel.shape, -1), 3, 1)
+        stored[_PATCH_KERNEL] = Tensor(kernel.format, items.shape[:-1], items.flatten())
+    return match_tensors(source, config, stored, "mlx", may_tie=may_tie)
 
 
 def _joined(source: object, module: str, fields: Fields, stored: dict[str, Tensor]) -> Tensor:
@@ -57,21 +57,11 @@ def _joined(source: object, module: str, fields: Fields, stored: dict[str, Tenso
         raise damaged(source, f"holds {quoted(module)} in no whole groups of {group} codes")
     blocks = np.empty((rows * width // kind.block_weights, kind.block_bytes // 4), np.uint32)
     for column, name in enumerate((f"{module}.scales", f"{module}.biases")):
-        if (part := stored.pop(name, None)) is None:
-            raise damaged(source, f"lacks the tensor {quoted(name)}")
-        if part.shape != (rows, width // group):
-            raise misshapen(source, quoted(name), part, (rows, width // group))
+        part = tensor_of(source, stored, name, (rows, width // group))
+        del stored[name]
         if not np.isfinite(values := part.values()).all():
             raise damaged(source, f"holds NaN or infinity in {quoted(name)}")
         blocks[:, column] = values.repeat(group // kind.block_weights).view(np.uint32)
     blocks[:, 2:] = codes.data.view(np.uint32).reshape(len(blocks), -1)
     release(codes.data)
     return Tensor(kind, (rows, width), blocks.view(np.uint8).ravel())
-
-
-def _channels_first(source: object, config: Config, kernel: Tensor) -> Tensor:
-    width, patch = config.vision.width, config.vision.patch_size
-    if kernel.shape != (width, patch, patch, 3):
-        raise misshapen(source, _PATCH_KERNEL, kernel, (width, patch, patch, 3))
-    items = np.moveaxis(kernel.data.reshape(*kernel.shape, -1), 3, 1)
-    return Tensor(kernel.format, items.shape[:-1], items.flatten())

@@ -7,97 +7,47 @@ from la_jax.config import Config
 EMBEDDING = "language/embedding"
 HEAD = "language/head/weight"
 
-# By layout, its name for each of our modules; {n} is a layer's number. Files add ".weight" or
-# ".bias". To add a layout, add its names here.
-NAMES = {
-    "huggingface": {
-        "vision/patch_embed": "vision_model.patch_embed.proj",
-        "vision/position_table": "vision_model.patch_embed.pos_emb",
-        "vision/block_{n}/norm0": "vision_model.encoder.blocks.{n}.norm0",
-        "vision/block_{n}/wqkv": "vision_model.encoder.blocks.{n}.wqkv",
-        "vision/block_{n}/wo": "vision_model.encoder.blocks.{n}.wo",
-        "vision/block_{n}/norm1": "vision_model.encoder.blocks.{n}.norm1",
-        "vision/block_{n}/fc0": "vision_model.encoder.blocks.{n}.mlp.fc0",
-        "vision/block_{n}/fc1": "vision_model.encoder.blocks.{n}.mlp.fc1",
-        "vision/final_norm": "vision_model.encoder.final_layernorm",
-        "projector/norm": "mlp1.0",
-        "projector/fc0": "mlp1.1",
-        "projector/fc1": "mlp1.3",
-        "language/embedding": "language_model.model.embed_tokens",
-        "language/layer_{n}/attention_norm": "language_model.model.layers.{n}.input_layernorm",
-        "language/layer_{n}/attention/q": "language_model.model.layers.{n}.self_attn.q_proj",
-        "language/layer_{n}/attention/k": "language_model.model.layers.{n}.self_attn.k_proj",
-        "language/layer_{n}/attention/v": "language_model.model.layers.{n}.self_attn.v_proj",
-        "language/layer_{n}/attention/o": "language_model.model.layers.{n}.self_attn.o_proj",
-        "language/layer_{n}/mlp_norm": "language_model.model.layers.{n}.post_attention_layernorm",
-        "language/layer_{n}/mlp/gate": "language_model.model.layers.{n}.mlp.gate_proj",
-        "language/layer_{n}/mlp/up": "language_model.model.layers.{n}.mlp.up_proj",
-        "language/layer_{n}/mlp/down": "language_model.model.layers.{n}.mlp.down_proj",
-        "language/final_norm": "language_model.model.norm",
-        "language/head": "language_model.lm_head",
-    },
-    "locate_cpp": {
-        "vision/patch_embed": "vit.patch_embed",
-        "vision/position_table": "vit.pos_emb",
-        "vision/block_{n}/norm0": "vit.blk.{n}.norm0",
-        "vision/block_{n}/wqkv": "vit.blk.{n}.wqkv",
-        "vision/block_{n}/wo": "vit.blk.{n}.wo",
-        "vision/block_{n}/norm1": "vit.blk.{n}.norm1",
-        "vision/block_{n}/fc0": "vit.blk.{n}.fc0",
-        "vision/block_{n}/fc1": "vit.blk.{n}.fc1",
-        "vision/final_norm": "vit.final_norm",
-        "projector/norm": "proj.0",
-        "projector/fc0": "proj.1",
-        "projector/fc1": "proj.3",
-        "language/embedding": "lm.tok_embd",
-        "language/layer_{n}/attention_norm": "lm.blk.{n}.attn_norm",
-        "language/layer_{n}/attention/q": "lm.blk.{n}.attn_q",
-        "language/layer_{n}/attention/k": "lm.blk.{n}.attn_k",
-        "language/layer_{n}/attention/v": "lm.blk.{n}.attn_v",
-        "language/layer_{n}/attention/o": "lm.blk.{n}.attn_o",
-        "language/layer_{n}/mlp_norm": "lm.blk.{n}.ffn_norm",
-        "language/layer_{n}/mlp/gate": "lm.blk.{n}.ffn_gate",
-        "language/layer_{n}/mlp/up": "lm.blk.{n}.ffn_up",
-        "language/layer_{n}/mlp/down": "lm.blk.{n}.ffn_down",
-        "language/final_norm": "lm.output_norm",
-        "language/head": "lm.output",
-    },
-    "llama_cpp": {
-        "vision/patch_embed": "v.patch_embd",
-        "vision/position_table": "v.position_embd",
-        "vision/block_{n}/norm0": "v.blk.{n}.ln1",
-        "vision/block_{n}/wqkv": "v.blk.{n}.attn_qkv",
-        "vision/block_{n}/wo": "v.blk.{n}.attn_out",
-        "vision/block_{n}/norm1": "v.blk.{n}.ln2",
-        "vision/block_{n}/fc0": "v.blk.{n}.ffn_up",
-        "vision/block_{n}/fc1": "v.blk.{n}.ffn_down",
-        "vision/final_norm": "v.post_ln",
-        "projector/norm": "mm.input_norm",
-        "projector/fc0": "mm.1",
-        "projector/fc1": "mm.2",
-        "language/embedding": "token_embd",
-        "language/layer_{n}/attention_norm": "blk.{n}.attn_norm",
-        "language/layer_{n}/attention/q": "blk.{n}.attn_q",
-        "language/layer_{n}/attention/k": "blk.{n}.attn_k",
-        "language/layer_{n}/attention/v": "blk.{n}.attn_v",
-        "language/layer_{n}/attention/o": "blk.{n}.attn_output",
-        "language/layer_{n}/mlp_norm": "blk.{n}.ffn_norm",
-        "language/layer_{n}/mlp/gate": "blk.{n}.ffn_gate",
-        "language/layer_{n}/mlp/up": "blk.{n}.ffn_up",
-        "language/layer_{n}/mlp/down": "blk.{n}.ffn_down",
-        "language/final_norm": "output_norm",
-        "language/head": "output",
-    },
+# Each of our modules, with its name in each of these layouts. Files add ".weight" or ".bias".
+_LAYOUTS = ("huggingface", "locate_cpp", "llama_cpp")
+_NAMES = {
+    "vision/patch_embed": ("vision_model.patch_embed.proj", "vit.patch_embed", "v.patch_embd"),
+    "vision/position_table": ("vision_model.patch_embed.pos_emb", "vit.pos_emb", "v.position_embd"),
+    "vision/block": ("vision_model.encoder.blocks", "vit.blk", "v.blk"),
+    "vision/final_norm": ("vision_model.encoder.final_layernorm", "vit.final_norm", "v.post_ln"),
+    "projector/norm": ("mlp1.0", "proj.0", "mm.input_norm"),
+    "projector/fc0": ("mlp1.1", "proj.1", "mm.1"),
+    "projector/fc1": ("mlp1.3", "proj.3", "mm.2"),
+    "language/embedding": ("language_model.model.embed_tokens", "lm.tok_embd", "token_embd"),
+    "language/layer": ("language_model.model.layers", "lm.blk", "blk"),
+    "language/final_norm": ("language_model.model.norm", "lm.output_norm", "output_norm"),
+    "language/head": ("language_model.lm_head", "lm.output", "output"),
+    # In a vision block, after its name and its number.
+    "norm0": ("norm0", "norm0", "ln1"),
+    "wqkv": ("wqkv", "wqkv", "attn_qkv"),
+    "wo": ("wo", "wo", "attn_out"),
+    "norm1": ("norm1", "norm1", "ln2"),
+    "fc0": ("mlp.fc0", "fc0", "ffn_up"),
+    "fc1": ("mlp.fc1", "fc1", "ffn_down"),
+    # In a language layer, likewise.
+    "attention_norm": ("input_layernorm", "attn_norm", "attn_norm"),
+    "attention/q": ("self_attn.q_proj", "attn_q", "attn_q"),
+    "attention/k": ("self_attn.k_proj", "attn_k", "attn_k"),
+    "attention/v": ("self_attn.v_proj", "attn_v", "attn_v"),
+    "attention/o": ("self_attn.o_proj", "attn_o", "attn_output"),
+    "mlp_norm": ("post_attention_layernorm", "ffn_norm", "ffn_norm"),
+    "mlp/gate": ("mlp.gate_proj", "ffn_gate", "ffn_gate"),
+    "mlp/up": ("mlp.up_proj", "ffn_up", "ffn_up"),
+    "mlp/down": ("mlp.down_proj", "ffn_down", "ffn_down"),
 }
-NAMES["mlx"] = {
-    module: name.replace("vision_model.encoder", "vision_model")
-    .replace("vision_model", "vision_tower")
-    .replace("{n}.w", "{n}.attn.w")
-    for module, name in NAMES["huggingface"].items()
-} | {
-    "projector/norm": "multi_modal_projector.layer_norm",
-    "projector/fc0": "multi_modal_projector.linear_1",
-    "projector/fc1": "multi_modal_projector.linear_2",
+# MLX's names are Hugging Face's, with these replacements in this order.
+_MLX = {
+    "vision_model.encoder": "vision_tower",
+    "vision_model": "vision_tower",
+    ".wqkv": ".attn.wqkv",
+    ".wo": ".attn.wo",
+    "mlp1.0": "multi_modal_projector.layer_norm",
+    "mlp1.1": "multi_modal_projector.linear_1",
+    "mlp1.3": "multi_modal_projector.linear_2",
 }
 
 Shape = tuple[int, ...]
@@ -111,18 +61,22 @@ class Entry(NamedTuple):
 
 
 def tensor_table(config: Config) -> list[Entry]:
-    return [*_vision(config), *_projector(config), *_language(config)]
+    merged, width = config.vision.width * config.vision.merge_size**2, config.language.width
+    return [
+        *_vision(config),
+        *_module("projector/norm", (merged,)),
+        *_module("projector/fc0", (width, merged)),
+        *_module("projector/fc1", (width, width)),
+        *_language(config),
+    ]
 
 
 def _vision(config: Config) -> list[Entry]:
     vision = config.vision
     width, mlp, patch = vision.width, vision.mlp_width, vision.patch_size
     kernel, bias = _module("vision/patch_embed", (width, 3 * patch**2))
-    entries = [
-        kernel._replace(file_shape=(width, 3, patch, patch)),
-        bias,
-        _bare("vision/position_table", (*vision.table_size, width)),
-    ]
+    table = _bare("vision/position_table", (*vision.table_size, width))
+    entries = [kernel._replace(file_shape=(width, 3, patch, patch)), bias, table]
     block = {
         "norm0": (width,),
         "wqkv": (3 * width, width),
@@ -133,17 +87,8 @@ def _vision(config: Config) -> list[Entry]:
     }
     for n in range(vision.layers):
         for name, shape in block.items():
-            entries += _module("vision/block_{n}/" + name, shape, n)
+            entries += _module(name, shape, ("vision/block", n))
     return entries + _module("vision/final_norm", (width,))
-
-
-def _projector(config: Config) -> list[Entry]:
-    merged, width = config.vision.width * config.vision.merge_size**2, config.language.width
-    return [
-        *_module("projector/norm", (merged,)),
-        *_module("projector/fc0", (width, merged)),
-        *_module("projector/fc1", (width, width)),
-    ]
 
 
 def _language(config: Config) -> list[Entry]:
@@ -165,27 +110,31 @@ def _language(config: Config) -> list[Entry]:
     entries = [_bare(EMBEDDING, (language.vocab_size, width))]
     for n in range(language.layers):
         for name, shape in layer.items():
-            entries += _module("language/layer_{n}/" + name, shape, n, bias=name in biased)
-    return [
-        *entries,
-        *_module("language/final_norm", (width,), bias=False),
-        *_module("language/head", (language.vocab_size, width), bias=False),
-    ]
+            entries += _module(name, shape, ("language/layer", n), bias=name in biased)
+    entries += _module("language/final_norm", (width,), bias=False)
+    return entries + _module("language/head", (language.vocab_size, width), bias=False)
 
 
-def _module(module: str, shape: Shape, n: int = 0, *, bias: bool = True) -> list[Entry]:
-    """A weight, and a bias with one value for each output."""
+def _module(
+    path: str, shape: Shape, inside: tuple[str, int] | None = None, *, bias: bool = True
+) -> list[Entry]:
+    """A weight, and a bias with one value for each output. `inside` is a layer, with its number."""
+    names = dict(zip(_LAYOUTS, _NAMES[path], strict=True))
+    if inside:
+        layer, n = inside
+        path = f"{layer}_{n}/{path}"
+        for layout, prefix in zip(_LAYOUTS, _NAMES[layer], strict=True):
+            names[layout] = f"{prefix}.{n}.{names[layout]}"
+    names["mlx"] = names["huggingface"]
+    for old, new in _MLX.items():
+        names["mlx"] = names["mlx"].replace(old, new)
     parts = {"weight": shape, "bias": shape[:1]} if bias else {"weight": shape}
     return [
-        Entry(f"{module.format(n=n)}/{part}", size, size, _names(module, part, n))
+        Entry(f"{path}/{part}", size, size, {key: f"{name}.{part}" for key, name in names.items()})
         for part, size in parts.items()
     ]
 
 
 def _bare(path: str, shape: Shape) -> Entry:
     """A parameter that is in no module of its own here, but is a module's weight in the files."""
-    return Entry(path, shape, shape, _names(path, "weight"))
-
-
-def _names(module: str, part: str, n: int = 0) -> dict[str, str]:
-    return {layout: f"{names[module].format(n=n)}.{part}" for layout, names in NAMES.items()}
+    return _module(path, shape, bias=False)[0]._replace(path=path)

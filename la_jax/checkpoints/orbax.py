@@ -13,9 +13,8 @@ import numpy as np
 
 from la_jax.checkpoints import huggingface
 from la_jax.checkpoints.checkpoint import Checkpoint, match_tensors
+from la_jax.checkpoints.containers import Fields, damaged, quoted
 from la_jax.checkpoints.names import tensor_table
-from la_jax.checkpoints.reading import damaged, quoted
-from la_jax.checkpoints.settings import Fields
 from la_jax.errors import CheckpointError, install_extra
 from la_jax.formats import FLOAT_TYPES, Tensor
 
@@ -34,18 +33,15 @@ def quiet_orbax() -> Iterator[ModuleType]:
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
     try:
-        yield _import_orbax()
+        try:
+            module = import_module("orbax.checkpoint")
+        except ImportError as error:
+            raise CheckpointError(
+                f"Orbax checkpoints need the orbax-checkpoint package: {install_extra('train')}."
+            ) from error
+        yield module
     finally:
         logging.root.removeHandler(placeholder)
-
-
-def _import_orbax() -> ModuleType:
-    try:
-        return import_module("orbax.checkpoint")
-    except ImportError as error:
-        raise CheckpointError(
-            f"Orbax checkpoints need the orbax-checkpoint package: {install_extra('train')}."
-        ) from error
 
 
 def read_marker(path: Path, kind: str, newest: int) -> Fields:
@@ -70,7 +66,7 @@ def read(folder: Path) -> Checkpoint:
         if not isinstance(array, np.ndarray) or array.dtype not in _FORMATS:
             raise damaged(folder, f"holds {quoted(path)} as something other than floats")
         stored[path] = Tensor(_FORMATS[array.dtype], array.shape, array.ravel().view(np.uint8))
-    tensors = match_tensors(folder, config, stored, lambda entry: entry.path)
+    tensors = match_tensors(folder, config, stored, layout=None)
     files = tuple(sorted(path for path in folder.rglob("*") if path.is_file()))
     return Checkpoint(config, tensors, tokenizer, "Orbax", files)
 

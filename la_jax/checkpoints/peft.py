@@ -1,20 +1,24 @@
-"""A PEFT adapter folder: LoRA pairs and a few whole tensors, laid over a base model."""
+"""A PEFT adapter folder: LoRA pairs and a few whole tensors, laid over a base model.
+
+NVIDIA's trainer saves pairs under the same names inside a whole model, so its reader uses
+`split_adapters` and `match_adapters` too.
+"""
 
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from la_jax import demo
-from la_jax.checkpoints import lora
-from la_jax.checkpoints.checkpoint import Base, Checkpoint, laid_over, misshapen
-from la_jax.checkpoints.names import EMBEDDING, HEAD, Entry
-from la_jax.checkpoints.reading import damaged, quoted
-from la_jax.checkpoints.safetensors_file import read_safetensors
-from la_jax.checkpoints.settings import GROUP_KEY, Fields
+from la_jax.checkpoints.checkpoint import GROUP_KEY, Adapter, Base, Checkpoint, laid_over, tensor_of
+from la_jax.checkpoints.containers import Fields, damaged, quoted, read_safetensors
+from la_jax.checkpoints.names import EMBEDDING, HEAD, Entry, tensor_table
+from la_jax.config import Config
 from la_jax.errors import CheckpointError
 from la_jax.formats import Tensor
 
@@ -34,6 +38,12 @@ _UNSUPPORTED = (
 # The other initializations, such as PiSSA and LoftQ, also change the base's weights.
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
+WRAPPER = "base_model.model."  # what PEFT puts before the names of the model that it wraps
+
+Halves = dict[str, dict[str, Tensor]]  # by module, and then by MODULE.lora_A or MODULE.lora_B
+
+_HALF = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<half>[AB])(?:\.default)?(?:\.weight)?")
+
 
 def read(
     folder: Path, given_base: str | None, open_base: Callable[[str], Checkpoint]
@@ -47,7 +57,7 @@ def read(
             "(a pickled adapter_model.bin is never read)."
         )
     stored, metadata = read_safetensors(source)
-    whole, halves = lora.split(stored)
+    whole, halves = split_adapters(stored)
     if not halves:
         raise damaged(source, "holds no LoRA tensors")
     name = given_base or _stated_base(folder, settings)
@@ -60,10 +70,10 @@ def read(
             f"The base model of {folder} cannot be opened ({str(error).rstrip('.')}): "
             "name it with --base."
         ) from error
-    entries = lora.entries_by_name(base.config)
+    entries = entries_by_name(base.config)
     # An adapter may have been made for the language model alone, and then has its names.
     entries |= {name.removeprefix(_LANGUAGE): entry for name, entry in entries.items()}
-    adapters = lora.match_adapters(source, entries, halves, partial(_rank_and_scale, settings))
+    adapters = match_adapters(source, entries, halves, partial(_rank_and_scale, settings))
     tensors = _match_whole(source, entries, whole)
     if {HEAD, EMBEDDING} & {*tensors, *adapters}:
         _refuse(settings, "ensure_weight_tying", allowed=(False,))
@@ -136,12 +146,66 @@ def _match_whole(
 ) -> dict[str, Tensor]:
     """What `modules_to_save` and `bias` add to the file."""
     tensors = {}
-    for name, tensor in whole.items():
+    for name in whole:
         if _COPY.search(name):
             continue
         if (entry := entries.get(name)) is None:
             raise damaged(source, f"holds the unknown tensor {quoted(name)}")
-        if tensor.shape != entry.file_shape:
-            raise misshapen(source, name, tensor, entry.file_shape)
+        tensor = tensor_of(source, whole, name, entry.file_shape)
         tensors[entry.path] = replace(tensor, shape=entry.shape)
     return tensors
+
+
+def split_adapters(stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Halves]:
+    """The whole tensors and the adapters' halves, under the names that they had before PEFT."""
+    whole: dict[str, Tensor] = {}
+    halves: Halves = {}
+    for wrapped, tensor in stored.items():
+        name = wrapped.replace(WRAPPER, "").replace(".base_layer.", ".")
+        if parts := _HALF.fullmatch(name):
+            halves.setdefault(parts["module"], {})[f"{parts['module']}.lora_{parts['half']}"] = (
+                tensor
+            )
+        else:  # a name that is there twice stays wrapped, to be refused as unknown
+            whole[wrapped if name != wrapped and name in stored else name] = tensor
+    return whole, halves
+
+
+def entries_by_name(config: Config) -> dict[str, Entry]:
+    return {entry.names["huggingface"]: entry for entry in tensor_table(config)}
+
+
+def match_adapters(
+    source: object,
+    entries: Mapping[str, Entry],
+    halves: Halves,
+    rank_and_scale: Callable[[str], tuple[int, float]],
+) -> dict[str, Adapter]:
+    """Key the adapters by weight path, refusing any that is incomplete or fits no matrix."""
+    adapters: dict[str, Adapter] = {}
+    for module, pair in halves.items():
+        entry = entries.get(f"{module}.weight")
+        if entry is None or len(entry.shape) != 2:
+            raise damaged(source, f"adapts {quoted(module)}, which is no matrix of this model")
+        rank, scale = rank_and_scale(module)
+        a, b = (
+            tensor_of(source, pair, f"{module}.lora_{half}", shape).values()
+            for half, shape in _shapes(entry, rank).items()
+        )
+        a, b = a.reshape(rank, -1), b.reshape(-1, rank)
+        if entry.path == EMBEDDING:
+            a, b = np.ascontiguousarray(b.T), np.ascontiguousarray(a.T)
+        with np.errstate(all="ignore"):
+            b = np.float32(scale) * b
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            raise damaged(source, f"holds NaN or infinity in the adapter of {module}")
+        adapters[entry.path] = a, b
+    return adapters
+
+
+def _shapes(entry: Entry, rank: int) -> dict[str, tuple[int, ...]]:
+    outputs, *inputs = entry.file_shape
+    if entry.path == EMBEDDING:  # to PEFT, the vocabulary is its input
+        return {"A": (rank, outputs), "B": (*inputs, rank)}
+    pixels = [1] * (len(inputs) - 1)  # a convolution's B is a 1x1 convolution
+    return {"A": (rank, *inputs), "B": (outputs, rank, *pixels)}

@@ -8,15 +8,16 @@ import gguf
 import numpy as np
 
 from la_jax.checkpoints import Checkpoint
+from la_jax.checkpoints.checkpoint import NORMAL, USER_DEFINED, group_setting
 from la_jax.checkpoints.locate_cpp import ARCHITECTURE, LANGUAGE_KEYS, TOKEN_KEYS, VISION_KEYS
 from la_jax.checkpoints.names import EMBEDDING, tensor_table
-from la_jax.checkpoints.settings import group_setting
-from la_jax.checkpoints.vocabulary import NORMAL, USER_DEFINED
 from la_jax.conversion.stream import Stream
 from la_jax.errors import CheckpointError
 from la_jax.formats import Format
 
 log = logging.getLogger(__name__)
+
+TYPES = ("f32", "f16", "q8_0", "q6_k", "q5_k", "q4_k")
 
 
 def formats(checkpoint: Checkpoint, wanted: Format) -> dict[str, Format]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from la_jax.checkpoints.orbax import FORMAT, MARKER, PARAMS, VERSION, quiet_orbax, writer
-from la_jax.conversion.huggingface_settings import write_description, write_json
+from la_jax.conversion.huggingface import write_description, write_json
 from la_jax.conversion.stream import Stream
 from la_jax.formats import FLOAT_TYPES
 
@@ -31,17 +31,14 @@ class _Promise:
 
 
 def write(stream: Stream, folder: Path) -> None:
+    from flax.traverse_util import unflatten_dict  # imports JAX, which other layouts do without
+
+    tree = unflatten_dict({path: _Promise(stream, path) for path in stream.formats}, sep="/")
     write_description(stream, folder)
     write_json(folder / MARKER, {"format": FORMAT, "version": VERSION})
     with quiet_orbax() as ocp:
         try:
             with ocp.Checkpointer(writer(ocp, _Promise)) as checkpointer:
-                checkpointer.save(folder.resolve() / PARAMS, _tree(stream))
+                checkpointer.save(folder.resolve() / PARAMS, tree)
         except ValueError as error:  # how TensorStore reports a full disk
             raise OSError(" ".join(str(error).split())[:200]) from error
-
-
-def _tree(stream: Stream) -> dict[str, Any]:
-    from flax.traverse_util import unflatten_dict  # imports JAX, which other layouts do without
-
-    return unflatten_dict({path: _Promise(stream, path) for path in stream.formats}, sep="/")

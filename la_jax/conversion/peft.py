@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 
 from la_jax import demo
 from la_jax.checkpoints import Checkpoint
-from la_jax.checkpoints.lora import WRAPPER
+from la_jax.checkpoints.checkpoint import GROUP_KEY
 from la_jax.checkpoints.names import EMBEDDING, HEAD, tensor_table
-from la_jax.checkpoints.peft import BASE_KEY, CONFIG, WEIGHTS
-from la_jax.checkpoints.settings import GROUP_KEY
-from la_jax.conversion.huggingface import write_safetensors
-from la_jax.conversion.huggingface_settings import write_json
+from la_jax.checkpoints.peft import BASE_KEY, CONFIG, WEIGHTS, WRAPPER
+from la_jax.conversion.huggingface import write_json, write_safetensors
 from la_jax.conversion.stream import Stream
 from la_jax.errors import CheckpointError
 from la_jax.files.paths import seen_from
@@ -66,8 +64,7 @@ def trained_part(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors=tensors, adapters={})
 
 
-def write(stream: Stream, folder: Path, target: Path) -> None:
-    """`folder` will be moved to `target`."""
+def write(stream: Stream, folder: Path) -> None:
     tensors, base = stream.checkpoint.tensors, stream.checkpoint.base
     assert base is not None
     ranks = {name.removesuffix(_A): t.shape[0] for name, t in tensors.items() if name.endswith(_A)}
@@ -76,7 +73,7 @@ def write(stream: Stream, folder: Path, target: Path) -> None:
     others = {module: rank for module, rank in ranks.items() if rank != usual}
     name, _, revision = base.name.partition("@")
     if base.name != demo.NAME and os.path.exists(path := os.path.expanduser(base.name)):  # noqa: PTH110, PTH111
-        name, revision = seen_from(target.parent, path), ""
+        name, revision = seen_from(stream.target.parent, path), ""
     settings = {
         "peft_type": "LORA",
         BASE_KEY: name,

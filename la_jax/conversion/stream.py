@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from la_jax.checkpoints import Checkpoint
-from la_jax.checkpoints.reading import release
+from la_jax.checkpoints.containers import release
 from la_jax.conversion import kquants
 from la_jax.errors import CheckpointError
 from la_jax.formats import FLOAT_TYPES, Format, Tensor
@@ -36,6 +37,7 @@ class Stream:
 
     checkpoint: Checkpoint
     formats: dict[str, Format]
+    target: Path  # where the draft that a writer makes will be moved to
     pool: Executor
     advance: Callable[[int], object]  # told of the bytes that a writer has taken
 

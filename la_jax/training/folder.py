@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from la_jax.checkpoints import finetuned
+from la_jax.checkpoints.containers import Fields
 from la_jax.checkpoints.orbax import quiet_orbax, restore, writer
-from la_jax.checkpoints.settings import Fields
 from la_jax.data.dataset import Dataset
 from la_jax.errors import CheckpointError, OutputError
 from la_jax.evaluation.folder import Identity, check_same_run

@@ -9,9 +9,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from la_jax.checkpoints import Checkpoint
+from la_jax.checkpoints.containers import release
 from la_jax.checkpoints.finetuned import LORA_A, LORA_B
 from la_jax.checkpoints.names import EMBEDDING, HEAD
-from la_jax.checkpoints.reading import release
 from la_jax.config import Config
 from la_jax.errors import OptionError
 from la_jax.loading import place, widened_type

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from la_jax.checkpoints import open_checkpoint
-from la_jax.checkpoints.gguf_file import read_gguf
+from la_jax.checkpoints.containers import read_gguf
 from la_jax.errors import CheckpointError
 from tests.support import DEMO, small_gguf
 

@@ -214,7 +214,7 @@ def test_an_adapter_of_the_language_model_alone(tmp_path):
         ({}, {B: np.full((64, 4), np.nan, np.float32)}, "NaN"),
         ({}, {A.replace("layers.1", "layers.9"): random(4, 256)}, "no matrix of this model"),
         ({}, {"base_model.model.score.weight": random(4, 256)}, "unknown tensor 'score.weight'"),
-        ({}, {"base_model.model.mlp1.3.bias": random(9)}, "holds mlp1.3.bias as (9,)"),
+        ({}, {"base_model.model.mlp1.3.bias": random(9)}, "holds 'mlp1.3.bias' as (9,)"),
     ],
 )
 def test_bad_adapters(tmp_path, settings, tensors, cause):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from la_jax.checkpoints.gguf_file import read_gguf
+from la_jax.checkpoints.containers import read_gguf
 from tests.checkpoints.helpers import (
     FUSED,
     LLAMA,

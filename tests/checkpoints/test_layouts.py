@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.errors import relative_error
 from la_jax.checkpoints import huggingface, open_checkpoint
-from la_jax.checkpoints.gguf_file import read_gguf
+from la_jax.checkpoints.containers import read_gguf
 from la_jax.checkpoints.names import EMBEDDING, HEAD, tensor_table
 from la_jax.config import Config
 from la_jax.formats import Format, Tensor

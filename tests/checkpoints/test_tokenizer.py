@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from la_jax.checkpoints import open_checkpoint
-from la_jax.checkpoints.huggingface_tokenizer import ADDED, MERGES, VOCAB, read_tokenizer
+from la_jax.checkpoints.huggingface import ADDED, MERGES, VOCAB, read_tokenizer
 from la_jax.errors import CheckpointError, PromptError
 from la_jax.processing.tokenizer import _build_bpe
 from tests.checkpoints.helpers import MODEL

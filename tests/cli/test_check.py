@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from la_jax import Config, Locator, check, demo, prompts
-from la_jax.checking import answers, operations, stages
+from la_jax.checking import answers, arithmetic
 from la_jax.checking.report import Finding, Part, Report, anonymous
 from la_jax.formats import Format
 from la_jax.ops import api, native
@@ -64,18 +64,18 @@ def test_a_fault_in_one_of_the_matmul_kernels_is_named(tuned_locator, monkeypatc
 
     monkeypatch.setattr(api, "native", SimpleNamespace(**vars(native) | {"matmul": matmul}))
     params = tuned_locator.params | {"language": {"head": tuned_locator.params["language"]["head"]}}
-    finding = dict(operations.operation_parts(tuned_locator.config, params))["language matmuls"]()
+    finding = dict(arithmetic.operation_parts(tuned_locator.config, params))["language matmuls"]()
     assert finding.verdict == "FAILED" and "head/weight (BF16) with one token" in finding.text
 
 
 def run_stage(name, locator):
-    parts = stages.stage_parts(locator, read_image(demo.SAMPLE), prompts.detect("red square"))
+    parts = arithmetic.stage_parts(locator, read_image(demo.SAMPLE), prompts.detect("red square"))
     return dict(parts)[name]()
 
 
 def test_a_deep_model_runs_exact_a_layer_at_a_time(tuned_locator, monkeypatch):
     whole = run_stage("projector", tuned_locator)
-    monkeypatch.setattr(stages, "_FEW_LAYERS", 0)
+    monkeypatch.setattr(arithmetic, "_FEW_LAYERS", 0)
     assert run_stage("projector", tuned_locator) == whole
 
 

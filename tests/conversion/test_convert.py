@@ -13,8 +13,9 @@ from safetensors.numpy import load_file
 
 from benchmarks.errors import relative_error
 from la_jax.checkpoints import open_checkpoint
-from la_jax.checkpoints.gguf_file import read_gguf
+from la_jax.checkpoints.containers import read_gguf
 from la_jax.checkpoints.names import HEAD
+from la_jax.config import CLASSES_PER_QUERY
 from la_jax.conversion import convert, describe, huggingface, stream
 from la_jax.convert import main
 from la_jax.errors import CheckpointError, OutputError
@@ -164,7 +165,8 @@ def test_gguf_header_has_the_same_keys_types_and_shapes(demo, tmp_path):
         fields = {key: (field.types, field.contents()) for key, field in reader.fields.items()}
         return fields, {t.name: (t.tensor_type, t.shape.tolist()) for t in reader.tensors}
 
-    convert(demo, tmp_path / "a.gguf", "q4_k")
+    # The demo's smaller group of classes would add a key that their converter does not know.
+    convert(demo.asked_in_groups_of(CLASSES_PER_QUERY), tmp_path / "a.gguf", "q4_k")
     assert header(tmp_path / "a.gguf") == header(SINGLE)
 
 
@@ -288,7 +290,7 @@ def test_a_target_that_appears_meanwhile_is_kept(demo, tmp_path, monkeypatch, na
     def appear(*_):
         (tmp_path / name).write_text("theirs")
 
-    monkeypatch.setattr("la_jax.conversion.writing.clear_leftovers", appear)
+    monkeypatch.setattr("la_jax.conversion.clear_leftovers", appear)
     with pytest.raises(OutputError, match="appeared while converting"):
         convert(demo, tmp_path / name)
     assert (tmp_path / name).read_text() == "theirs" and (tmp_path / f"{name}.new").exists()

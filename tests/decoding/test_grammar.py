@@ -10,7 +10,7 @@ import pytest
 
 from la_jax import MODES, Grammar, Options, prompts
 from la_jax.checkpoints import open_checkpoint
-from la_jax.checkpoints.huggingface_tokenizer import ADDED, MERGES, VOCAB, read_tokenizer
+from la_jax.checkpoints.huggingface import ADDED, MERGES, VOCAB, read_tokenizer
 from la_jax.config import Config
 from la_jax.decoding.loop import advance
 from la_jax.decoding.sampling import Sampling

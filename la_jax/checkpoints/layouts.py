@@ -1,4 +1,4 @@
-"""From what a user calls a model to the reader of its layout."""
+"""`open_checkpoint`: finds what a model's name refers to, and picks the reader of its layout."""
 
 import logging
 import os
@@ -8,8 +8,7 @@ from pathlib import Path
 from la_jax import demo
 from la_jax.checkpoints import finetuned, hub, huggingface, llama_cpp, locate_cpp, orbax, peft
 from la_jax.checkpoints.checkpoint import Checkpoint
-from la_jax.checkpoints.gguf_file import read_gguf
-from la_jax.checkpoints.reading import cannot_read, quoted
+from la_jax.checkpoints.containers import cannot_read, quoted, read_gguf
 from la_jax.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -44,14 +43,17 @@ def _open(
 ) -> Checkpoint:
     """`heirs` are the runs and adapters being opened that build on this model."""
     name = os.fspath(model)
-    tower = None if mmproj is None else Path(os.path.expanduser(mmproj))  # noqa: PTH111
+    tower = None if mmproj is None else _expanded(mmproj)
     try:
-        path = _local_path(model)
-        if path is None:
+        path = _expanded(name)
+        if name == demo.NAME and (isinstance(model, str) or not path.exists()):  # Path drops ./
+            path = demo.MODEL
+        if not (name and path.exists()):
             path, tower = hub.fetch(name, tower, revision)
         elif revision is not None:
             raise CheckpointError(f"{name} is not a Hub id, so it has no revision: drop that.")
-        folder = path.parent if _stands_for_its_folder(path) else path
+        stands_for_folder = path.suffix in (".json", ".safetensors") and not path.is_dir()
+        folder = path.parent if stands_for_folder else path
         open_base = partial(_open, heirs=(*heirs, folder.resolve()))
         is_adapter = _is_adapter(path, folder, bool(base))
         run = finetuned.run_of(folder)
@@ -77,15 +79,8 @@ def _open(
     return checkpoint
 
 
-def _local_path(model: str | os.PathLike[str]) -> Path | None:
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
-    if model not in (demo.NAME, "") and path.exists():
-        return path
-    return demo.MODEL if os.fspath(model) == demo.NAME else None
-
-
-def _stands_for_its_folder(path: Path) -> bool:
-    return path.suffix in (".json", ".safetensors") and not path.is_dir()
+def _expanded(name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
 def _is_adapter(path: Path, folder: Path, has_base: bool) -> bool:
