@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from tests.checkpoints.helpers import FUSED, LLAMA, MODEL, SINGLE, SPLIT
 
@@ -159,6 +159,8 @@ def serving(tmp_path, monkeypatch):
         "HF_TOKEN_PATH": str(tmp_path / "token"),
     }.items():
         monkeypatch.setattr(constants, name, value)
+        if hasattr(file_download, name):  # old releases keep a copy
+            monkeypatch.setattr(file_download, name, value)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
     set_offline(monkeypatch, False)
