@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from la_jax.analysis.showing import plots, progress
 from la_jax.errors import ImageError, OptionError
-from la_jax.explain import HeadScore
+from la_jax.explain.heads import HeadScore, ranked
 from la_jax.locator import Locator
 
 if TYPE_CHECKING:
@@ -30,12 +30,7 @@ class HeadRanking:
     @property
     def ranking(self) -> list[HeadScore]:
         """Best first, in the form that `without_heads` takes."""
-        inside, in_image = self.inside.mean(axis=0), self.in_image.mean(axis=0)
-        scores = [
-            HeadScore(layer, head, float(inside[layer, head]), float(in_image[layer, head]))
-            for layer, head in np.ndindex(inside.shape)
-        ]
-        return sorted(scores, key=lambda score: -score.inside)
+        return ranked(self.inside.mean(axis=0), self.in_image.mean(axis=0))
 
     def plot(self) -> "Figure":
         """Every head's mean, and the spread of the best heads over the questions."""
@@ -61,10 +56,8 @@ def rank_heads(locator: Locator, questions: Iterable[Sequence[Any]], **options: 
             log.warning("Question %d is left out. %s", number, error)
             continue
         if len(explanation.result):
-            by_head = sorted(explanation.rank_heads())
-            shares[number] = [[each.inside for each in by_head], [each.picture for each in by_head]]
+            shares[number] = explanation._head_shares()
     if not shares:
         raise OptionError("No answer has a box or a point: ask about things that the images show.")
-    shape = len(shares), 2, locator.config.language.layers, -1
-    inside, in_image = np.reshape(list(shares.values()), shape).swapaxes(0, 1)
+    inside, in_image = np.stack(list(shares.values()), axis=1, dtype=float)
     return HeadRanking(inside, in_image, list(shares))

@@ -10,10 +10,10 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from la_jax.analysis.arguments import checked_layers
 from la_jax.config import check_choice
 from la_jax.errors import OptionError
 from la_jax.explain import figures
+from la_jax.explain.indices import checked_layers
 from la_jax.explain.style import FAINT, INK, LINE_COLOURS, RULE, Sheet, backdrop, plain, tidy
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from PIL import Image, ImageStat
 from la_jax.config import Options
 from la_jax.errors import OptionError
 from la_jax.explain import Explanation, Gaze
-from la_jax.explain.arguments import checked_index
+from la_jax.explain.indices import checked_index
 from la_jax.locator import Locator
 from la_jax.processing.images import ImageLike
 from la_jax.prompts import Prompt

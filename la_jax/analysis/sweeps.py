@@ -11,12 +11,12 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from la_jax.analysis.arguments import checked_layers
 from la_jax.analysis.probe import Probe
 from la_jax.analysis.regions import Region, activation_tables, look_up, regions_of
 from la_jax.analysis.showing import plots, progress
 from la_jax.config import check_choice, check_count
 from la_jax.errors import OptionError
+from la_jax.explain.indices import checked_layers
 from la_jax.locator import Locator
 from la_jax.processing.images import ImageLike
 from la_jax.prompts import Prompt

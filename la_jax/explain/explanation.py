@@ -12,8 +12,9 @@ from jaxtyping import Float
 from la_jax.config import Options
 from la_jax.errors import LaJaxError, OptionError
 from la_jax.explain import activations
-from la_jax.explain.arguments import checked_index
 from la_jax.explain.gaze import Gaze, Pooling
+from la_jax.explain.heads import HeadScore, ranked
+from la_jax.explain.indices import checked_index
 from la_jax.explain.replay import Replay, Source
 from la_jax.explain.steps import BOX_NAMES, Step, read_steps
 from la_jax.explain.views import figures, saved_suffix, view
@@ -27,21 +28,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_PANELS = 12
-
-
-class HeadScore(NamedTuple):
-    """Shares of a head's whole attention, averaged over the boxes."""
-
-    layer: int
-    head: int
-    inside: float  # in the predicted box
-    picture: float  # anywhere in the image
-
-    def __str__(self) -> str:
-        return (
-            f"layer {self.layer:2} head {self.head:2}: "
-            f"{self.inside:4.0%} in the box, {self.picture:4.0%} in the image"
-        )
 
 
 class _Item(NamedTuple):
@@ -132,16 +118,7 @@ class Explanation:
 
     def rank_heads(self) -> list[HeadScore]:
         """The language model's heads, by how much of their attention falls in the predicted box."""
-        checked_index("box or point", 0, len(self._items))
-        shares = [
-            (gaze.inside(), gaze.maps().sum(axis=(2, 3))) for gaze in self._gazes(len(self._items))
-        ]
-        inside, in_image = np.mean(shares, axis=0)
-        scores = [
-            HeadScore(layer, head, float(inside[layer, head]), float(in_image[layer, head]))
-            for layer, head in np.ndindex(inside.shape)
-        ]
-        return sorted(scores, key=lambda score: -score.inside)
+        return ranked(*self._head_shares())
 
     def activations(self, *names: str, answer: bool = False) -> dict[str, np.ndarray]:
         """Intermediate values by name, where `*` matches within one part of a name.
@@ -195,6 +172,12 @@ class Explanation:
         except LaJaxError as missing:
             bundle["text/plain"] += f"\n{missing}"
         return bundle, {}
+
+    def _head_shares(self) -> Float[np.ndarray, "2 layers heads"]:
+        """Each head's attention inside the box and in the image, averaged over the boxes."""
+        checked_index("box or point", 0, len(self._items))
+        gazes = self._gazes(len(self._items))
+        return np.mean([(gaze.inside(), gaze.maps().sum(axis=(2, 3))) for gaze in gazes], axis=0)
 
     def _gaze(self, index: int) -> Gaze:
         item = self._items[index]

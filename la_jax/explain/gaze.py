@@ -9,7 +9,7 @@ from PIL import Image
 
 from la_jax.config import check_choice
 from la_jax.errors import OptionError
-from la_jax.explain.arguments import of_heads
+from la_jax.explain.indices import of_heads
 from la_jax.explain.pooling import consensus, coverage, normalised, replicated
 from la_jax.explain.replay import Replay, Source
 from la_jax.explain.views import figures

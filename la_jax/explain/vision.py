@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from la_jax.errors import OptionError
-from la_jax.explain.arguments import checked_index
 from la_jax.explain.capture import on_host
+from la_jax.explain.indices import checked_index
 from la_jax.explain.pooling import normalised
 from la_jax.explain.tower import Tower
 from la_jax.explain.views import figures

@@ -11,7 +11,7 @@ def query():
 
 @pytest.fixture(scope="session")
 def explanation(tuned_locator, query):
-    """A wide picture with three boxes, the first of which falls back to single tokens at x2."""
+    """A wide image with three boxes, the first of which falls back to single tokens at x2."""
     return tuned_locator.explain(SCENES / "27.png", query)
 
 

@@ -95,12 +95,12 @@ def test_the_steps_that_the_guard_cut_are_listed(tuned_locator, query):
 
 def test_shares_divide_the_whole_attention(explanation):
     (weights,) = explanation.box(1)["y1"].weights()[:, 2, 5]
-    shares, picture = explanation.box(1)["y1"].shares(2, 5), explanation._replay.image_slots
+    shares, image = explanation.box(1)["y1"].shares(2, 5), explanation._replay.image_slots
     first_of_answer = explanation._replay.prompt_length
-    assert picture.stop - picture.start == 4 * 7
+    assert image.stop - image.start == 4 * 7
     assert sum(shares.values()) == pytest.approx(1, abs=1e-5)
     assert [shares[part] for part in ("sink", "picture", "answer", "own")] == pytest.approx(
-        [weights[0], weights[picture].sum(), weights[first_of_answer:-6].sum(), weights[-6:].sum()]
+        [weights[0], weights[image].sum(), weights[first_of_answer:-6].sum(), weights[-6:].sum()]
     )
     assert explanation.token(0).shares()["answer"] == 0
 
@@ -125,7 +125,7 @@ def test_heads_are_ranked_by_their_attention_inside_the_boxes(explanation):
         x1, y1, x2, y2 = (corners * 20 / 28).round().astype(int)
         inside.append(fine[y1:y2, x1:x2].sum())
     assert best.inside == pytest.approx(np.mean(inside), rel=1e-4)
-    assert best.picture > best.inside > 10 * ranking[-1].inside
+    assert best.image > best.inside > 10 * ranking[-1].inside
 
 
 def test_points_are_explained(pointing):

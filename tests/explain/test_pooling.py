@@ -36,7 +36,7 @@ def scenes(request, tuned_locator):
 
 
 def mean_lift(scenes, **options):
-    """The mass inside the drawn box over the box's share of the picture, counted in pixels."""
+    """The mass inside the drawn box over the box's share of the image, counted in pixels."""
     lifts = []
     for explanation, truths in scenes:
         for index, truth in enumerate(truths):
@@ -82,7 +82,7 @@ def spoiled(explanation, random):
 def test_the_default_map_localises_better_than_the_mean(scenes):
     default, mean = mean_lift(scenes), mean_lift(scenes, pooling="mean")
     oblong = mean_lift([pair for pair in scenes if len(set(pair[0].result.size)) == 2])
-    print(f"default {default:.2f}, on oblong pictures {oblong:.2f}, plain mean {mean:.2f}")
+    print(f"default {default:.2f}, on oblong images {oblong:.2f}, plain mean {mean:.2f}")
     agreed = mean_lift(scenes, pooling="consensus")
     print(f"consensus {agreed:.2f}")
     assert min(default, oblong, agreed) >= 5

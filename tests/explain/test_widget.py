@@ -235,7 +235,7 @@ def test_a_view_that_fails_is_still_answered(pointing):
     assert widget.view["choice"] == widget.choice
 
 
-def test_a_notebook_gets_the_widget_and_a_still_picture(pointing):
+def test_a_notebook_gets_the_widget_and_a_still_image(pointing):
     bundle, _ = pointing._repr_mimebundle_()
     assert set(bundle) == {"text/plain", "image/png", "application/vnd.jupyter.widget-view+json"}
     assert bundle["text/plain"] == repr(pointing)

@@ -208,8 +208,8 @@ def test_the_index_chooses_among_boxes_and_points(tuned_locator, scene):
 @slow
 def test_a_subclass_is_the_model_that_is_analysed(tuned_locator):
     class Blind(LocateAnything):
-        def embed(self, token_ids, image_vectors=None):
-            return super().embed(token_ids, None if image_vectors is None else 0 * image_vectors)
+        def embed(self, token_ids, image_tokens=None):
+            return super().embed(token_ids, None if image_tokens is None else 0 * image_tokens)
 
     parts = tuned_locator.config, tuned_locator.params, tuned_locator.tokenizer
     job = Locator(*parts, model_class=Blind), SCENES / "08.png", QUERY

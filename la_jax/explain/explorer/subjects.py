@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Float
 
 from la_jax.explain import scale
-from la_jax.explain.arguments import of_heads
 from la_jax.explain.gaze import PARTS, Gaze
+from la_jax.explain.indices import of_heads
 from la_jax.explain.vision import Patch, VisionAttention
 
 LEVELS = 64  # of colour: more could not be seen, and would make saved files larger

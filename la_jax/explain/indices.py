@@ -1,5 +1,6 @@
-"""Checking what users pass in."""
+"""Choosing boxes, tokens, layers and heads by the numbers that users give."""
 
+from collections.abc import Iterable
 from numbers import Integral
 
 import numpy as np
@@ -14,6 +15,15 @@ def checked_index(name: str, index: object, count: int) -> int:
     if not isinstance(index, Integral) or not -count <= int(index) < count:
         raise OptionError(f"{name} is {index!r}: use a whole number from 0 to {count - 1}.")
     return int(index) % count
+
+
+def checked_layers(layers: Iterable[int] | None, count: int) -> list[int]:
+    """In order. None is all, and a negative one counts from the end."""
+    if layers is None:
+        return list(range(count))
+    if not isinstance(layers, Iterable) or not (chosen := list(layers)):
+        raise OptionError(f"layers is {layers!r}: give a list of at least one layer.")
+    return sorted({checked_index("layer", layer, count) for layer in chosen})
 
 
 def of_heads(array: np.ndarray, layer: int | None, head: int | None) -> np.ndarray:
