@@ -1,6 +1,6 @@
 """Where the model looked, and what else went on inside it. Start from `Locator.explain`."""
 
-from la_jax.explain.comparison import LayerMatch, compare_layers
+from la_jax.explain.activations import LayerMatch, compare_layers
 from la_jax.explain.explanation import Explanation
 from la_jax.explain.gaze import Gaze
 from la_jax.explain.heads import HeadScore, without_heads

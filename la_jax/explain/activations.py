@@ -1,19 +1,18 @@
-"""Any intermediate activation, by the name of the module that gives it."""
+"""Reading any activation by its name, and comparing two models' activations layer by layer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from la_jax.errors import OptionError
 from la_jax.explain import capture
-from la_jax.explain.capture import Stage, on_host
+from la_jax.explain.capture import Stage, Weights, encode_image, on_host, stack_weights
 from la_jax.explain.replay import Replay, prefill
-from la_jax.explain.tower import encode_image
-from la_jax.explain.weights import Weights
 from la_jax.runtime.definition import program
 from la_jax.runtime.hooks.names import WEIGHTS, in_order, layer_of, matching
 
@@ -23,12 +22,12 @@ STAGES = (
     *("language/layer_*", "language/final_norm"),
 )
 
-# A stage and its inputs, and which of its tokens to keep.
-_Part = tuple[tuple[Any, ...], slice | list[int]]
+_WEIGHTS = f"/heads/{WEIGHTS}"
+_Part = tuple[tuple[Any, ...], slice | list[int]]  # a stage with its inputs, and the tokens to keep
 
 
 def names(replay: Replay) -> list[str]:
-    """All of them, stage by stage, with a module's output after those of its parts."""
+    """Those that hooks take, and what an edit only sows, which can be read but not hooked."""
 
     def per_token(stage: Stage, *inputs: Any, counts: Sequence[int]) -> list[str]:
         program = replay.definition.jitted(capture.activations)
@@ -43,88 +42,64 @@ def names(replay: Replay) -> list[str]:
 
 def collect(replay: Replay, patterns: Sequence[str], answer: bool) -> dict[str, np.ndarray]:
     wanted = matching(names(replay), patterns)
-    weights = [name for name in wanted if name.endswith(f"/heads/{WEIGHTS}")]
-    of_language, of_vision = _by_tower([name for name in wanted if name not in weights])
-    found = _vision(replay, of_vision) if of_vision else {}
-    if of_language:
-        parts = _answer_parts(replay) if answer else _prompt_parts(replay)
-        found |= _language(replay, of_language, parts)
-    of_language, of_vision = _by_tower(weights)
-    if of_vision:
-        found |= _vision_weights(replay, of_vision)
-    if of_language:
-        found |= (_answer_weights if answer else _prompt_weights)(replay, of_language)
+    kinds = {name: (name.startswith("language/"), name.endswith(_WEIGHTS)) for name in wanted}
+    found: dict[str, np.ndarray] = {}
+    for kind in dict.fromkeys(kinds.values()):
+        alike = tuple(name for name in wanted if kinds[name] == kind)
+        in_language, are_weights = kind
+        if in_language:
+            arrays = (_language_weights if are_weights else _language)(replay, alike, answer)
+        else:
+            arrays = (_vision_weights if are_weights else _vision)(replay, alike)
+        found |= zip(alike, arrays, strict=True)
     return {name: found[name] for name in wanted}
 
 
-def _by_tower(wanted: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    of_language = tuple(name for name in wanted if name.startswith("language/"))
-    return of_language, tuple(name for name in wanted if name not in of_language)
-
-
-def _vision(replay: Replay, wanted: tuple[str, ...]) -> dict[str, np.ndarray]:
+def _vision(replay: Replay, wanted: tuple[str, ...]) -> Iterator[np.ndarray]:
     tower = replay.tower
-    found = capture.activations(
-        replay.definition, replay.params, encode_image, wanted, *tower.inputs
-    )
-    return {
-        name: on_host(x)[
-            : math.prod(tower.grid if len(x) == tower.padded_patches else replay.grid)
-        ].copy()
-        for name, x in found.items()
-    }
+    found = capture.activations(tower.definition, tower.params, encode_image, wanted, *tower.inputs)
+    for name in wanted:
+        grid = tower.grid if len(found[name]) == tower.padded_patches else replay.grid
+        yield on_host(found[name])[: math.prod(grid)].copy()
 
 
-def _language(
-    replay: Replay, wanted: tuple[str, ...], parts: Iterator[_Part]
-) -> dict[str, np.ndarray]:
-    pieces: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
-    for (stage, *inputs), kept in parts:
-        found = capture.activations(replay.definition, replay.params, stage, wanted, *inputs)
-        for name in wanted:
-            pieces[name].append(on_host(found[name])[kept])
-    return {name: np.concatenate(each) for name, each in pieces.items()}
-
-
-def _vision_weights(replay: Replay, wanted: tuple[str, ...]) -> dict[str, np.ndarray]:
-    layers, count = _layers(wanted), math.prod(replay.tower.grid)
-    found: Any = replay.tower.attention(layers)
-    whole = (on_host(_all_weights(replay.definition.unhooked, found[at])) for at in layers)
-    return {
-        name: x[:, :count, :count].swapaxes(0, 1) for name, x in zip(wanted, whole, strict=True)
-    }
-
-
-def _prompt_weights(replay: Replay, wanted: tuple[str, ...]) -> dict[str, np.ndarray]:
-    layers, pieces = _layers(wanted), []
-    for (stage, *inputs), kept in _prompt_parts(replay):
-        found, _, _ = capture.language_attention(
-            replay.definition, replay.params, stage, None, layers, *inputs
-        )
-        by_token = np.stack([on_host(found[at]).swapaxes(0, 1)[kept] for at in layers])
-        pieces.append(_with_keys(by_token, replay.prompt_length))
-    return dict(zip(wanted, np.concatenate(pieces, axis=1), strict=True))
-
-
-def _answer_weights(replay: Replay, wanted: tuple[str, ...]) -> dict[str, np.ndarray]:
-    sources, layers = map(replay.source, range(len(replay.result.token_ids))), list(_layers(wanted))
-    each = [replay.weights(source)[layers] for source in sources]
-    keys = max(weights.shape[-1] for weights in each)
-    return dict(zip(wanted, np.stack([_with_keys(x, keys) for x in each], axis=1), strict=True))
-
-
-def _layers(wanted: tuple[str, ...]) -> tuple[Any, ...]:
-    return tuple(map(layer_of, wanted))
-
-
-def _with_keys(weights: np.ndarray, count: int) -> np.ndarray:
-    missing = max(count - weights.shape[-1], 0)
-    return np.pad(weights[..., :count], [(0, 0)] * (weights.ndim - 1) + [(0, missing)])
+def _vision_weights(replay: Replay, wanted: tuple[str, ...]) -> Iterator[np.ndarray]:
+    layers: Any = tuple(map(layer_of, wanted))
+    count = math.prod(replay.tower.grid)
+    for weights in replay.tower.attention(layers).values():
+        whole = on_host(_all_weights(replay.definition.unhooked, weights))
+        yield whole[:, :count, :count].swapaxes(0, 1)
 
 
 @program()
 def _all_weights(_: object, weights: Weights) -> Array:
     return weights.of(jnp.arange(weights.tokens))
+
+
+def _language(replay: Replay, wanted: tuple[str, ...], answer: bool) -> Iterator[np.ndarray]:
+    pieces = []
+    for (stage, *inputs), kept in _answer_parts(replay) if answer else _prompt_parts(replay):
+        found = capture.activations(replay.definition, replay.params, stage, wanted, *inputs)
+        pieces.append([on_host(found[name])[kept] for name in wanted])
+    return map(np.concatenate, zip(*pieces, strict=True))
+
+
+def _language_weights(
+    replay: Replay, wanted: tuple[str, ...], answer: bool
+) -> Iterator[np.ndarray]:
+    layers: Any = tuple(map(layer_of, wanted))
+    if answer:
+        sources = map(replay.source, range(len(replay.result.token_ids)))
+        by_token = [replay.weights(source)[list(layers)] for source in sources]
+    else:
+        by_token = []
+        for (stage, *inputs), kept in _prompt_parts(replay):
+            found, _, _ = capture.language_attention(
+                replay.definition, replay.params, stage, None, layers, *inputs
+            )
+            rows = [on_host(found[at]).swapaxes(0, 1)[kept] for at in layers]
+            by_token.extend(np.stack(rows, axis=1)[..., : replay.prompt_length])
+    return iter(stack_weights(by_token).swapaxes(0, 1))
 
 
 def _prompt_parts(replay: Replay) -> Iterator[_Part]:
@@ -138,3 +113,59 @@ def _answer_parts(replay: Replay) -> Iterator[_Part]:
     sources = map(replay.source, range(len(replay.result.token_ids)))
     for step, group in groupby(sources, lambda source: source.step):
         yield replay.step_inputs(step), [source.first + source.offset for source in group]
+
+
+class LayerMatch(NamedTuple):
+    name: str
+    cosine: float  # of the whole arrays
+    worst_row: float  # the lowest cosine of any one patch or token
+    error: float  # ‖other − reference‖ / ‖reference‖, which also sees a wrong scale
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name:24} cosine {self.cosine:9.6f}   worst row {self.worst_row:9.6f}   "
+            f"error {self.error:.1e}"
+        )
+
+
+def compare_layers(reference: Mapping[str, Any], other: Mapping[str, Any]) -> list[LayerMatch]:
+    """Compare the arrays that have the same name in both, in the order of `reference`.
+
+    Each side is `Explanation.activations()`, an open .npz file, or any mapping to arrays whose
+    first axis is the patches or tokens. A leading batch axis of 1 is ignored.
+    """
+    names = [name for name in reference if name in other]
+    if not names:
+        examples = " and ".join(repr(next(iter(side), "nothing")) for side in (reference, other))
+        raise OptionError(f"The two share no name (they begin with {examples}): rename one side.")
+    return [
+        _match(name, _flattened(name, reference[name]), _flattened(name, other[name]))
+        for name in names
+    ]
+
+
+def _flattened(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.atleast_2d(np.asarray(values, np.float64))
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"{name} is no array of numbers: leave it out.") from error
+    array = array[0] if array.ndim > 2 and len(array) == 1 else array
+    return array.reshape(len(array), -1)
+
+
+def _match(name: str, reference: np.ndarray, other: np.ndarray) -> LayerMatch:
+    if reference.shape != other.shape:
+        raise OptionError(
+            f"{name} has the shapes {reference.shape} and {other.shape}: "
+            "give both the same image and prompt, and cut off any padding."
+        )
+    with np.errstate(all="ignore"):  # a NaN or an infinity in a dump shows in the result
+        distance = np.linalg.norm(other - reference)
+        error = distance / np.linalg.norm(reference) if distance else 0
+        whole = _cosines(reference.reshape(1, -1), other.reshape(1, -1))[0]
+        return LayerMatch(name, float(whole), float(_cosines(reference, other).min()), float(error))
+
+
+def _cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+    return np.where(lengths == 0, (a == b).all(axis=1), (a * b).sum(axis=1) / lengths)

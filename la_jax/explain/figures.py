@@ -16,7 +16,7 @@ from PIL import Image
 
 from la_jax.errors import OptionError
 from la_jax.explain import scale
-from la_jax.explain.comparison import LayerMatch
+from la_jax.explain.activations import LayerMatch
 from la_jax.explain.steps import Step
 from la_jax.explain.style import (
     FAINT,

@@ -9,6 +9,7 @@ from PIL import Image
 
 from la_jax.config import check_choice
 from la_jax.errors import OptionError
+from la_jax.explain.capture import stack_weights
 from la_jax.explain.indices import of_heads
 from la_jax.explain.pooling import consensus, coverage, normalised, replicated
 from la_jax.explain.replay import Replay, Source
@@ -72,9 +73,7 @@ class Gaze:
 
         A block's own six tokens take the positions from the last token before it onwards.
         """
-        each = [self._replay.weights(source) for source in self._sources.values()]
-        longest = max(weights.shape[-1] for weights in each)
-        return np.stack([np.pad(w, [(0, 0), (0, 0), (0, longest - w.shape[-1])]) for w in each])
+        return stack_weights([self._replay.weights(source) for source in self._sources.values()])
 
     def shares(self, layer: int | None = None, head: int | None = None) -> dict[str, float]:
         """How the attention divides, as a plain mean over the heads chosen.

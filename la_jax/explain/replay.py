@@ -20,8 +20,7 @@ from la_jax.decoding.state import BLOCK, STEP_SLOTS, Method, State
 from la_jax.decoding.steps import Step
 from la_jax.errors import EditError, LaJaxError
 from la_jax.explain import capture
-from la_jax.explain.capture import Stage, on_host
-from la_jax.explain.tower import Tower
+from la_jax.explain.capture import Stage, Tower, on_host
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import KVCache
 from la_jax.modes import SHIPPED_MODES

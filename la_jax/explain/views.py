@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from la_jax.errors import LaJaxError, OptionError, install_extra
-from la_jax.explain.comparison import LayerMatch
+from la_jax.explain.activations import LayerMatch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -15,12 +15,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from la_jax.errors import OptionError
-from la_jax.explain.capture import on_host
+from la_jax.explain.capture import Tower, Weights, on_host
 from la_jax.explain.indices import checked_index
 from la_jax.explain.pooling import normalised
-from la_jax.explain.tower import Tower
 from la_jax.explain.views import figures
-from la_jax.explain.weights import Weights
 from la_jax.runtime.definition import program
 
 if TYPE_CHECKING:

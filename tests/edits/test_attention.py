@@ -119,7 +119,7 @@ def test_attention_that_explain_cannot_see_is_named(tuned_locator, caplog):
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 6])
 def test_measured_weights_equal_the_formulas_for_more_queries_than_channels(kv_heads):
-    from la_jax.explain.weights import Measured
+    from la_jax.explain.capture import Measured
 
     q, k, v = np.random.default_rng(0).normal(size=(3, 9, 6, 4)).astype(np.float32)
     k, v, mask = k[:, :kv_heads], v[:, :kv_heads], ops.masks.causal(jnp.arange(9))

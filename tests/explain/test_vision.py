@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.errors import relative_error
 from la_jax.explain import VisionAttention, vision
-from la_jax.explain.weights import Computed
+from la_jax.explain.capture import Computed
 
 
 @pytest.fixture(scope="module")
