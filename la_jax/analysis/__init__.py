@@ -3,10 +3,9 @@
 Each takes a `Locator` first, and gives an object with arrays and a `plot()`.
 """
 
-from la_jax.analysis.deletion import deletion_curves
 from la_jax.analysis.heads import rank_heads
 from la_jax.analysis.lens import coordinate_lens, image_lens
-from la_jax.analysis.maps import gradient_map, occlusion_map
+from la_jax.analysis.maps import deletion_curves, gradient_map, occlusion_map
 from la_jax.analysis.sweeps import knock_out_attention, patch_activations
 
 __all__ = [

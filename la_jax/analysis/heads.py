@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from la_jax.analysis.showing import plots, progress
+from la_jax.analysis.probe import progress
 from la_jax.errors import ImageError, OptionError
+from la_jax.explain.figures import INK, LINE_COLOURS, PERCENT, Figure, sheet, tidy
 from la_jax.explain.heads import HeadScore, ranked
 from la_jax.locator import Locator
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 log = logging.getLogger(__name__)
+
+_BEST_HEADS = 10  # in a figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,9 +32,25 @@ class HeadRanking:
         """Best first, in the form that `without_heads` takes."""
         return ranked(self.inside.mean(axis=0), self.in_image.mean(axis=0))
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Every head's mean, and the spread of the best heads over the questions."""
-        return plots().heads(self)
+        mean, best = self.inside.mean(axis=0), self.ranking[:_BEST_HEADS]
+        figure = sheet(9, max(3, 0.13 * len(mean) + 1))
+        left, right = figure.subplots(1, 2)
+        cells = left.imshow(mean, cmap="plasma", vmin=0, vmax=max(mean.max(), 0.25), aspect="auto")
+        tidy(figure.colorbar(cells, ax=left, format=PERCENT).ax)
+        left.set(xlabel="head", ylabel="layer")
+        left.locator_params(integer=True)
+        tidy(left, f"Attention inside the box, over {len(self.questions)} questions")
+        for place, score in enumerate(best):
+            each = self.inside[:, score.layer, score.head]
+            right.plot(each, np.full(len(each), place), ".", color=LINE_COLOURS[0], alpha=0.4)
+            right.plot(score.inside, place, "|", color=INK, markersize=12)
+        right.set_yticks(range(len(best)), [f"layer {s.layer}, head {s.head}" for s in best])
+        right.set(xlim=(0, 1), ylim=(len(best) - 0.5, -0.5), xlabel="a dot for each question")
+        right.xaxis.set_major_formatter(PERCENT)
+        tidy(right, "The best heads")
+        return figure
 
     def __repr__(self) -> str:
         return f"<HeadRanking over {len(self.questions)} questions: best is {self.ranking[0]}>"

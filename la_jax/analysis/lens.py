@@ -1,18 +1,20 @@
 """The logit lens: what the model would say if a layer were its last."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 from PIL import Image
 
-from la_jax.analysis.probe import Probe, image_positions
-from la_jax.analysis.showing import plots, progress
-from la_jax.config import Options, Template
+from la_jax.analysis.probe import Probe, progress
+from la_jax.config import Options, Template, check_choice
 from la_jax.errors import EditError, OptionError
+from la_jax.explain.figures import INK, Figure, backdrop, sheet, tidy, write
+from la_jax.explain.indices import checked_layers
 from la_jax.locator import Locator
 from la_jax.model.composite import LocateAnything
 from la_jax.ops.weights import Params
@@ -23,11 +25,10 @@ from la_jax.runtime.definition import program
 from la_jax.runtime.scene import Scene
 from la_jax.runtime.scoring import AnswerLike
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _LAYERS, _NORM = "language/layer_*", "language/final_norm"
 _TOKENS_AT_ONCE = 64  # whose logits exist at a time
+_BINS = 50  # of coordinates, since one in 1,001 is thinner than a pixel
+_LAYERS_SHOWN = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,8 +43,22 @@ class CoordinateLens:
         """Of the answer's own values."""
         return self.distributions[:, range(len(self.values)), self.values]
 
-    def plot(self) -> "Figure":
-        return plots().coordinate_lens(self)
+    def plot(self) -> Figure:
+        layers, count, _ = self.distributions.shape
+        figure = sheet(2.3 * count + 1.2, max(2.4, 0.1 * layers + 1.2), self.label)
+        binned = np.add.reduceat(self.distributions, np.arange(0, 1000, 1000 // _BINS), axis=-1)
+        row = figure.subplots(1, count, sharey=True, squeeze=False)[0]
+        placing = {"extent": (0, 1000, layers - 0.5, -0.5), "aspect": "auto"}
+        for at, axes in enumerate(row):
+            shown = binned[:, at].clip(min=1e-3)
+            cells = axes.imshow(shown, "plasma", "log", vmin=1e-3, vmax=1, **placing)
+            axes.plot(self.values[at], -0.5, marker=7, color=INK, clip_on=False, scaley=False)
+            axes.set(xlabel="thousandths of the side")
+            tidy(axes, f"{self.names[at]} = {self.values[at]}", pad=9)
+        row[0].set_ylabel("after layer")
+        row[0].locator_params("y", integer=True)
+        tidy(figure.colorbar(cells, ax=row, label="probability", pad=0.015).ax)
+        return figure
 
     def __repr__(self) -> str:
         return f"<CoordinateLens of {self.label!r} over {len(self.distributions)} layers>"
@@ -56,9 +71,35 @@ class ImageLens:
     probabilities: Float[np.ndarray, "layers y x"]  # of that token
     words: dict[str, Float[np.ndarray, "layers y x"]]  # of the first token of each
 
-    def plot(self, word: str | None = None, layers: Iterable[int] | None = None) -> "Figure":
+    def plot(self, word: str | None = None, layers: Iterable[int] | None = None) -> Figure:
         """Each cell's likeliest token or its probability of a word, by default in four layers."""
-        return plots().image_lens(self, word, layers)
+        count, down, across = self.tokens.shape
+        if word is not None and not self.words:
+            raise OptionError(f"The lens did not follow {word!r}: give it to image_lens in words.")
+        if word is not None:
+            check_choice("word", word, tuple(self.words))
+        spread = np.unique(np.linspace(0, count - 1, _LAYERS_SHOWN).round().astype(int))
+        chosen = spread.tolist() if layers is None else checked_layers(layers, count)
+        width = 2.5 if word else min(max(0.55 * across, 2.5), 5.2)  # text needs room
+        columns = min(len(chosen), int(10.5 / width))
+        rows = math.ceil(len(chosen) / columns)
+        height = width * min(self.image.height / self.image.width, 2)
+        figure = sheet(width * columns + 1, (height + 0.35) * rows)
+        dimmed, extent = backdrop(self.image, 500), (0, across, down, 0)
+        chances = self.words[word] if word else self.probabilities
+        style: dict[str, Any] = {"vmin": 0, "vmax": 1, "aspect": height / width * across / down}
+        font = {"ha": "center", "fontsize": min(72 * width / across / 5, 9), "in_layout": False}
+        for number, layer in enumerate(chosen, 1):
+            axes, p = figure.add_subplot(rows, columns, number), chances[layer]
+            axes.imshow(dimmed, extent=extent)
+            cells = axes.imshow(p, "plasma", alpha=0.75 * p**0.5, extent=extent, **style)
+            for y, x in () if word else np.ndindex(down, across):
+                colour = INK if p[y, x] > 0.7 else "white"
+                write(axes, x + 0.5, y + 0.5, self.tokens[layer, y, x], 7, color=colour, **font)
+            axes.set_axis_off()
+            tidy(axes, f"layer {layer}: {word} up to {p.max():.1%}" if word else f"layer {layer}")
+        tidy(figure.colorbar(cells, ax=figure.axes, label="probability", pad=0.015, shrink=0.7).ax)
+        return figure
 
     def __repr__(self) -> str:
         return f"<ImageLens of {self.tokens[0].size} cells over {len(self.tokens)} layers>"
@@ -75,11 +116,11 @@ def coordinate_lens(
 ) -> CoordinateLens:
     """The distribution of each coordinate after each layer, at the position that chooses it."""
     probe, marks = Probe.of(locator, image, prompt, answer, index, options), locator.config.tokens
-    explanation, wanted = probe.explain(), range(marks.coord_start, marks.coord_end + 1)
-    found = explanation.activations(_LAYERS, _NORM, answer=True)
-    seen = _through_lens(locator, found, probe.coordinates, wanted)
-    values = np.array(probe.answer[probe.coordinates]) - marks.coord_start
-    return CoordinateLens(probe.label, probe.gaze(explanation).names, values, seen.wanted)
+    found, box = probe.explain().activations(_LAYERS, _NORM, answer=True), probe.box
+    wanted = range(marks.coord_start, marks.coord_end + 1)
+    seen = _through_lens(locator, found, box.coordinates, wanted)
+    values = np.array(probe.answer)[box.coordinates] - marks.coord_start
+    return CoordinateLens(box.label, box.names, values, seen.wanted)
 
 
 def image_lens(
@@ -97,7 +138,7 @@ def image_lens(
     end = [locator.config.tokens.end]  # any question and answer would do
     explanation = locator.explain(scene, "?", answer=end, mode="slow", template=template)
     found, wanted = explanation.activations(_LAYERS, _NORM), [tokenizer.encode(w)[0] for w in words]
-    seen = _through_lens(locator, found, image_positions(locator, scene), wanted)
+    seen = _through_lens(locator, found, explanation._replay.image_slots, wanted)
     shape = -1, *scene.token_grid
     tokens = np.reshape([tokenizer.decode([token]) for token in seen.best.ravel().tolist()], shape)
     chances = {word: seen.wanted[..., at].reshape(shape) for at, word in enumerate(words)}
@@ -118,7 +159,9 @@ def _through_lens(
     *layers, normed = (x[kept] for x in found.values())
 
     def read(x: np.ndarray) -> tuple[np.ndarray, _Seen]:
-        parts = [_read(engine.definition.unhooked, engine.params, each, ids) for each in _chunks(x)]
+        chunks = np.split(x, range(_TOKENS_AT_ONCE, len(x), _TOKENS_AT_ONCE))
+        padded = (buckets.padded(chunk, _TOKENS_AT_ONCE) for chunk in chunks)
+        parts = [_read(engine.definition.unhooked, engine.params, each, ids) for each in padded]
         return jax.tree.map(lambda *each: np.concatenate(each)[: len(x)], *parts)
 
     # A hook needs to know its tokens, and an early layer's never reach the norm.
@@ -129,11 +172,6 @@ def _through_lens(
         )
     each = [read(x)[1] for x in progress(layers, "Lens", "layer")]
     return _Seen(*map(np.stack, zip(*each, strict=True)))
-
-
-def _chunks(x: np.ndarray) -> Iterator[np.ndarray]:
-    for first in range(0, len(x), _TOKENS_AT_ONCE):
-        yield buckets.padded(x[first : first + _TOKENS_AT_ONCE], _TOKENS_AT_ONCE)
 
 
 @program()

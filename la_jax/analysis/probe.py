@@ -1,15 +1,18 @@
-"""What the analyses measure: how likely the coordinates of one box or point are."""
+"""What the analyses share: how likely one box's coordinates are, and a bar for their runs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float
 from PIL import Image, ImageStat
+from tqdm.auto import tqdm
 
 from la_jax.config import Options
 from la_jax.errors import OptionError
 from la_jax.explain import Explanation, Gaze
+from la_jax.explain.gaze import BoxOrPoint
 from la_jax.explain.indices import checked_index
 from la_jax.locator import Locator
 from la_jax.processing.images import ImageLike
@@ -20,6 +23,7 @@ from la_jax.runtime.scene import Scene
 from la_jax.runtime.scoring import AnswerLike
 
 ImageTokens = Float[np.ndarray, "cells width"]
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,7 @@ class Probe:
     scene: Scene
     prompt: Prompt
     answer: list[int]  # it ends with the box, since nothing later has any effect on that
-    label: str
-    place: np.ndarray  # four numbers or two, in pixels
+    box: BoxOrPoint
     options: dict[str, Any]
 
     @classmethod
@@ -54,18 +57,9 @@ class Probe:
         if not len(answer):
             raise OptionError("The answer has no box or point: give one that has, as `answer`.")
         place, label, _, start = answer._found()[checked_index("index", index, len(answer))]
-        tokens = answer.token_ids[: start + len(place) + 2]
         place = (place.reshape(-1, 2) / answer.size * scene.image.size).ravel()
-        return cls(locator, scene, prompt, tokens, label, place, options)
-
-    @property
-    def start(self) -> int:
-        """Where <box> stands in the answer."""
-        return len(self.answer) - len(self.place) - 2
-
-    @property
-    def coordinates(self) -> slice:
-        return slice(self.start + 1, len(self.answer) - 1)
+        box = BoxOrPoint(label, place, start)
+        return cls(locator, scene, prompt, answer.token_ids[: box.tokens.stop], box, options)
 
     def measure(
         self, locator: Locator | None = None, scene: Scene | None = None
@@ -73,7 +67,7 @@ class Probe:
         """Their log-probabilities, with another Locator or scene in place of its own."""
         locator, scene = locator or self.locator, scene or self.scene
         score = locator.score(scene, self.prompt, self.answer, **self.options)
-        return score.log_probabilities[self.coordinates]
+        return score.log_probabilities[self.box.coordinates]
 
     def measure_without(
         self, cells: Bool[np.ndarray, " cells"], blank: ImageTokens
@@ -85,8 +79,9 @@ class Probe:
         options = self.options | options
         return self.locator.explain(self.scene, self.prompt, answer=self.answer, **options)
 
-    def gaze(self, explanation: Explanation) -> Gaze:
-        return (explanation.box if len(self.place) == 4 else explanation.point)(-1)
+    def gaze(self) -> Gaze:
+        explanation = self.explain()
+        return explanation.box(-1) if len(self.box.place) == 4 else explanation.point(-1)
 
     def encode_alike(self, image: ImageLike | Scene) -> Scene:
         """Another image, whose cells must line up with this one's."""
@@ -105,6 +100,5 @@ class Probe:
         return np.asarray(self.encode_alike(blank).image_tokens, np.float32)
 
 
-def image_positions(locator: Locator, scene: Scene) -> np.ndarray:
-    """Where each cell's token stands in the prompt."""
-    return np.flatnonzero(np.array(scene._token_ids) == locator.config.tokens.image)
+def progress(items: Iterable[Item], title: str, unit: str = "run") -> Iterable[Item]:
+    return tqdm(items, title, unit=unit, leave=False)

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from la_jax.errors import OptionError
 from la_jax.explain import capture
 from la_jax.explain.capture import Stage, Weights, encode_image, on_host, stack_weights
+from la_jax.explain.figures import LINE_COLOURS, RULE, Figure, legend, sheet, tidy
 from la_jax.explain.replay import Replay, prefill
 from la_jax.runtime.definition import program
 from la_jax.runtime.hooks.names import WEIGHTS, in_order, layer_of, matching
@@ -169,3 +170,29 @@ def _match(name: str, reference: np.ndarray, other: np.ndarray) -> LayerMatch:
 def _cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     lengths = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
     return np.where(lengths == 0, (a == b).all(axis=1), (a * b).sum(axis=1) / lengths)
+
+
+def plot_comparison(comparisons: Mapping[str, Sequence[LayerMatch]]) -> Figure:
+    """Cosine and error along the model: a line for each named result of `compare_layers`."""
+    every = [match for matches in comparisons.values() for match in matches]
+    stages = list(dict.fromkeys(match.name for match in every))
+    if not stages:
+        raise OptionError("There is nothing to plot: give {name: compare_layers(...)}.")
+    figure = sheet(10, 3.6)
+    left, right = figure.subplots(1, 2)
+    for number, matches in enumerate(comparisons.values()):
+        x = [stages.index(match.name) for match in matches]
+        colour = LINE_COLOURS[number % len(LINE_COLOURS)]
+        left.plot(x, [match.cosine for match in matches], ".-", color=colour)
+        right.plot(x, [match.error or np.nan for match in matches], ".-", color=colour)
+    if any(match.error > 0 for match in every):
+        right.set_yscale("log")
+    left.ticklabel_format(axis="y", useOffset=False)
+    ticks = range(0, len(stages), math.ceil(len(stages) / 14))
+    for axes, measure in (left, "cosine similarity"), (right, "relative error"):
+        axes.set_xticks(ticks, stages[:: ticks.step], rotation=35, ha="right", parse_math=False)
+        axes.set(ylabel=measure, xlim=(-0.4, len(stages) - 0.6))
+        axes.grid(axis="y", color=RULE, linewidth=0.5)
+        tidy(axes)
+    legend(left, comparisons, figure, loc="outside upper center", ncols=4)
+    return figure

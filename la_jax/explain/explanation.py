@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
@@ -12,38 +12,24 @@ from jaxtyping import Float
 from la_jax.config import Options
 from la_jax.errors import LaJaxError, OptionError
 from la_jax.explain import activations
-from la_jax.explain.gaze import Gaze, Pooling
+from la_jax.explain.explorer import Explorer
+from la_jax.explain.figures import Figure, overlays, require
+from la_jax.explain.gaze import BoxOrPoint, Gaze, Pooling
 from la_jax.explain.heads import HeadScore, ranked
 from la_jax.explain.indices import checked_index
 from la_jax.explain.replay import Replay, Source
-from la_jax.explain.steps import BOX_NAMES, Step, read_steps
-from la_jax.explain.views import figures, saved_suffix, view
+from la_jax.explain.steps import Step, plot_steps, read_steps
 from la_jax.explain.vision import VisionAttention
+from la_jax.files import atomic
 from la_jax.prompts import Prompt
 from la_jax.runtime.engine import Engine
 from la_jax.runtime.scene import Scene
 
 if TYPE_CHECKING:
     from anywidget import AnyWidget
-    from matplotlib.figure import Figure
 
 _MOST_PANELS = 12
-
-
-class _Item(NamedTuple):
-    """A box or a point."""
-
-    label: str
-    place: np.ndarray
-    start: int  # of its <box> in the answer
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return BOX_NAMES[1:5] if len(self.place) == 4 else ("x", "y")
-
-    @property
-    def tokens(self) -> range:
-        return range(self.start, self.start + len(self.place) + 2)
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg", ".html")
 
 
 class Explanation:
@@ -62,10 +48,7 @@ class Explanation:
         self.grid = self._replay.grid  # height and width, in image tokens
         self.vision = VisionAttention(self._replay.tower)
         self.tokens = [engine.tokenizer.decode([token]) for token in result.token_ids]
-        self._items = [
-            *map(_Item, result.labels, result.xyxy, result.box_starts),
-            *map(_Item, result.point_labels, result.points, result.point_starts),
-        ]
+        self._items = [BoxOrPoint(each.label, each.place, each.start) for each in result._found()]
 
     def heatmap(
         self,
@@ -133,7 +116,7 @@ class Explanation:
 
     def plot(
         self, layer: int | None = None, head: int | None = None, pooling: Pooling = "replicated"
-    ) -> "Figure":
+    ) -> Figure:
         """A heatmap for each of the first twelve boxes and points."""
         gazes, note = list(self._gazes(_MOST_PANELS)), ""
         if len(gazes) < len(self._items):
@@ -141,24 +124,27 @@ class Explanation:
         elif not gazes:
             gazes, note = [self.token(-1)], "Nothing was found. This is the answer's last token."
         panels = [gaze._panel(gaze.label, layer, head, pooling) for gaze in gazes]
-        return figures.overlays(self.result.image, panels, note=note)
+        return overlays(self.result.image, panels, note=note)
 
-    def plot_steps(self) -> "Figure":
+    def plot_steps(self) -> Figure:
         """The answer's tokens, a line for each step, with their probabilities."""
         chances = self._replay.record.probability[self._replay.prompt_length :]
-        return figures.steps(self.steps, self.tokens, chances)
+        return plot_steps(self.steps, self.tokens, chances)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `plot()` as .png, .jpg, .pdf or .svg, or the explorer as one .html file."""
-        path = Path(path)
-        if saved_suffix(path) == ".html":
-            view("explorer.page", "matplotlib").save(self, path)
-        else:
-            figures.save(self.plot, path)
+        if (suffix := Path(path).suffix.lower()) not in _SUFFIXES:
+            raise OptionError(f"{path} names no figure or explorer: use {', '.join(_SUFFIXES)}.")
+        require("matplotlib")
+        with atomic(Path(path)) as draft:
+            if suffix == ".html":
+                draft.write_text(self._explorer().page(), "utf-8")
+            else:
+                self.plot().savefig(draft, format=suffix[1:], dpi=150, bbox_inches="tight")
 
     def widget(self) -> "AnyWidget":
         """The explorer, for use among other widgets."""
-        return view("explorer.widget", "matplotlib", "anywidget").Explorer(self)
+        return self._explorer().widget()
 
     def __repr__(self) -> str:
         return f"<Explanation of {self.result!r}>"
@@ -173,6 +159,11 @@ class Explanation:
             bundle["text/plain"] += f"\n{missing}"
         return bundle, {}
 
+    def _explorer(self) -> Explorer:
+        return Explorer(
+            self._replay, self.vision, self._items, self.tokens, self.steps, self._gaze, self.token
+        )
+
     def _head_shares(self) -> Float[np.ndarray, "2 layers heads"]:
         """Each head's attention inside the box and in the image, averaged over the boxes."""
         checked_index("box or point", 0, len(self._items))
@@ -181,7 +172,7 @@ class Explanation:
 
     def _gaze(self, index: int) -> Gaze:
         item = self._items[index]
-        sources = map(self._replay.source, item.tokens[1:-1])
+        sources = map(self._replay.source, item.coordinates)
         return self._gaze_of(item.label, item.start, dict(zip(item.names, sources, strict=True)))
 
     def _gazes(self, most: int) -> Iterator[Gaze]:

@@ -1,41 +1,90 @@
-"""The matplotlib figures. Maps are drawn in the original image's pixels."""
+"""What the figures and the explorer share: the colour scale, maps over an image, and a style.
 
+All maps have one scale: each cell as a multiple of an even share of the map. It is never stretched
+to a map's own peak, which would make the largest bump in noise look like a finding. It is
+logarithmic, so that both a large object and a small one show.
+
+matplotlib is optional and slow to import, so it is imported only in the functions that draw.
+"""
+
+import io
 import math
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
-from matplotlib.colors import to_rgba
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
-from PIL import Image
+from PIL import Image, ImageEnhance
 
-from la_jax.errors import OptionError
-from la_jax.explain import scale
-from la_jax.explain.activations import LayerMatch
-from la_jax.explain.steps import Step
-from la_jax.explain.style import (
-    FAINT,
-    INK,
-    LINE_COLOURS,
-    MARK,
-    PART_COLOURS,
-    RULE,
-    STEP_COLOURS,
-    Sheet,
-    backdrop,
-    glow,
-    plain,
-    scale_bar,
-    tidy,
-)
-from la_jax.files import atomic
+from la_jax.drawing import fonts
+from la_jax.errors import LaJaxError, install_extra
 
-_MOST_STEPS = 40
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+else:
+    Axes = Figure = Any
+
+TOP = 32
+TICKS = {0: "0", 1: "even", 4: "4×", 16: "16×", TOP: f"{TOP}×"}
+CAPTION = "a cell's share of the map, against an even share"
+PERCENT = "{x:.0%}"  # a format for ticks
+
+INK, FAINT, RULE = "#1f2328", "#6e7781", "#d0d7de"
+MARK = "#19e3ff"  # of boxes: no heat has this colour
+_NIGHT = "#0b1230"
+GROUND = "#3c4152"  # mid grey, as `backdrop` dims it
+PART_COLOURS = {
+    "picture": "#f98e09",
+    "prompt": "#4c78a8",
+    "answer": "#72b7b2",
+    "own": "#c5ccd3",
+    "sink": "#57606a",
+}
+STEP_COLOURS = {"block": "#4c78a8", "token": "#f98e09", "verified": "#2f9e6e", "dropped": FAINT}
+LINE_COLOURS = ("#4c78a8", "#f98e09", "#2f9e6e", "#d1405a", "#8c62b8", "#8a6a4f", "#57606a")
+
+
+def level_of(multiple: np.ndarray | float) -> np.ndarray:
+    """The place on the scale, from 0 to 1."""
+    return np.log1p(np.clip(multiple, 0, TOP)) / np.log1p(TOP)
+
+
+def levels(heat: np.ndarray) -> np.ndarray:
+    return level_of(heat / (heat.mean() or 1))
+
+
+def colours(level: np.ndarray) -> np.ndarray:
+    """RGBA bytes: clear at 0, a faint wash at an even share, and bright at the top."""
+    from matplotlib import colormaps
+
+    rgba = colormaps["plasma"](0.25 + 0.75 * level, bytes=True)
+    rgba[..., 3] = 235 * np.minimum(1.3 * level, 1)
+    return rgba
+
+
+def peak(heat: np.ndarray) -> str:
+    """The largest cell in words, since it may lie beyond the top of the scale."""
+    if not heat.any():
+        return "the map is empty"
+    return f"peak {heat.max() / heat.sum():.1%}, {heat.max() / heat.mean():.1f}× even"
+
+
+def backdrop(image: Image.Image, side: int) -> Image.Image:
+    """The image, `side` pixels long, and dimmed so that heat stands out on it."""
+    zoom = side / max(image.size)
+    size = max(round(image.width * zoom), 1), max(round(image.height * zoom), 1)
+    faded = ImageEnhance.Color(image.resize(size, reducing_gap=2)).enhance(0.6)
+    return Image.blend(faded, Image.new("RGB", size, _NIGHT), 0.58)
+
+
+def glow(heat: np.ndarray, size: tuple[int, int], smooth: bool = True) -> Image.Image:
+    """A map stretched to `size`, in the colours of the fixed scale."""
+    cells = levels(heat).astype(np.float32)
+    resampling = Image.Resampling.BICUBIC if smooth else Image.Resampling.NEAREST
+    level = np.asarray(Image.fromarray(cells).resize(size, resampling))
+    return Image.fromarray(colours(level.clip(0, cells.max())))  # bicubic overshoots
 
 
 class Panel(NamedTuple):
@@ -48,6 +97,8 @@ class Panel(NamedTuple):
 def overlays(
     image: Image.Image, panels: Sequence[Panel], across: int = 4, note: str = ""
 ) -> Figure:
+    """Maps over the image, drawn in its own pixels."""
+    require("matplotlib")
     down = math.ceil(len(panels) / across)
     across = math.ceil(len(panels) / down)
     width, height = _fitted(image, min(10.5 / across, 4.2))
@@ -61,11 +112,9 @@ def overlays(
         axes.imshow(dimmed, extent=extent)
         axes.imshow(glow(panel.heat, dimmed.size), extent=extent)
         _mark(axes, [panel.place], 1.6)
-        axes.set_title("", fontsize=10, color=INK).set(
-            **plain(panel.title, int(11 * max(width, 1.9)))
-        )
+        tidy(axes, panel.title, int(11 * max(width, 1.9)))
         axes.set_axis_off()
-        lines, drop = [scale.peak(panel.heat)], 0.05
+        lines, drop = [peak(panel.heat)], 0.05
         if panel.shares is not None:
             _share_bar(axes.inset_axes((0, -0.15 / height, 1, 0.1 / height)), panel.shares)
             lines.insert(0, f"{panel.shares['picture']:.0%} of attention on image")
@@ -79,11 +128,10 @@ def overlays(
 
 def head_grid(image: Image.Image, maps: np.ndarray, place: np.ndarray | None, title: str) -> Figure:
     """One mosaic, since the real model's 576 axes would take a minute to draw."""
+    require("matplotlib")
     layers, heads, down, across = maps.shape
     inches = _fitted(image, min(9.6 / heads, 1.4))
-    width, height = (
-        max(round(100 * side), cells) for side, cells in zip(inches, (across, down), strict=True)
-    )
+    width, height = max(round(100 * inches[0]), across), max(round(100 * inches[1]), down)
     dimmed = backdrop(image, 400).resize((width, height)).convert("RGBA")
     shares = maps.sum(axis=(2, 3))
     bar = 0 if np.allclose(shares, 1, atol=1e-3) else 4  # the tower sees nothing but the image
@@ -95,9 +143,8 @@ def head_grid(image: Image.Image, maps: np.ndarray, place: np.ndarray | None, ti
         heat = glow(maps[layer, head], dimmed.size, smooth=False)
         mosaic.paste(Image.alpha_composite(dimmed, heat), (x, y))
         for colour, share in (RULE, 1), (PART_COLOURS["picture"], shares[layer, head]):
-            mosaic.paste(
-                colour, (x, y + height + 1, x + round(width * float(share)), y + height + 1 + bar)
-            )
+            top = y + height + 1
+            mosaic.paste(colour, (x, top, x + round(width * float(share)), top + bar))
         if place is not None:
             places.append(place.reshape(-1, 2) / image.size * dimmed.size + corner)
 
@@ -105,132 +152,41 @@ def head_grid(image: Image.Image, maps: np.ndarray, place: np.ndarray | None, ti
     axes = figure.add_subplot()
     axes.imshow(mosaic, extent=(0, mosaic.width, mosaic.height, 0))
     _mark(axes, places, 0.7)
-    tidy(axes)
+    tidy(axes, title)
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)
     axes.set_xticks(np.arange(heads) * step[0] + width / 2, map(str, range(heads)))
     axes.set_yticks(np.arange(layers) * step[1] + height / 2, map(str, range(layers)))
     axes.set(xlabel="head" + " (the bar is the image's share of its attention)" * bool(bar))
     axes.set(ylabel="layer")
-    axes.set_title("", fontsize=10, color=INK).set(**plain(title))
     return figure
-
-
-def distributions(names: Sequence[str], chances: np.ndarray, title: str) -> Figure:
-    figure = Sheet(7.5, 0.62 * len(names) + 0.85)
-    figure.suptitle("", fontsize=10, color=INK).set(**plain(title))
-    column = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
-    for axes, name, p in zip(column, names, chances, strict=True):
-        best, shown = int(p.argmax()), np.flatnonzero(p > p.max() / 500)
-        axes.vlines(shown, 0, p[shown], color=LINE_COLOURS[0], linewidth=2)
-        axes.set(xlim=(-8, 1008), ylim=(0, max(1.1 * p.max(), 0.05)), yticks=[])
-        tidy(axes)
-        axes.spines["left"].set_visible(False)
-        axes.set_ylabel("", rotation=0, ha="right", va="center", color=INK, fontsize=10)
-        axes.yaxis.label.set(**plain(name, 16))
-        said = f"<{best}> {p[best]:.0%}" if p.sum() >= 0.01 else "no coordinate"
-        axes.text(1.01, 0.5, said, transform=axes.transAxes, va="center", fontsize=9, color=INK)
-    axes.set_xlabel("thousandths of the image's side", fontsize=9, color=FAINT)
-    return figure
-
-
-def steps(taken: Sequence[Step], tokens: Sequence[str], chances: np.ndarray) -> Figure:
-    shown = taken[:_MOST_STEPS]
-    lines = len(shown) + sum(bool(step.fallback) for step in shown) + (len(shown) < len(taken))
-    figure = Sheet(7.5, 0.27 * lines + 0.45)
-    axes, line = figure.add_subplot(), 0
-    for number, step in enumerate(shown):
-        colour = STEP_COLOURS[step.kind]
-        axes.text(-0.85, line, str(number), ha="right", va="center", fontsize=8, color=FAINT)
-        axes.text(-0.75, line, step.kind, va="center", fontsize=9, color=colour, weight="bold")
-        for column, token in enumerate(step.tokens):
-            for length, alpha in (0.96, 0.12), (0.96 * chances[token], 0.3):
-                axes.barh(line, length, 0.84, left=column, color=to_rgba(colour, alpha))
-            label = axes.text(column + 0.48, line, "", ha="center", va="center", fontsize=9)
-            label.set(color=INK, **plain(tokens[token], 13))
-        if step.fallback:
-            line += 1
-            label = axes.text(0, line, "", va="center", fontsize=8, color=FAINT)
-            label.set(**plain(f"↳ {step.fallback}", 100))
-        line += 1
-    if len(shown) < len(taken):
-        axes.text(0, line, f"… and {len(taken) - len(shown)} more", va="center", color=FAINT)
-    axes.set(xlim=(-1.1, 6), ylim=(lines - 0.5, -0.5))
-    axes.set_title("The darker part of a token is its probability", fontsize=8, color=FAINT)
-    axes.set_axis_off()
-    return figure
-
-
-def distances(mean_distance: np.ndarray) -> Figure:
-    layers, heads = mean_distance.shape
-    figure = Sheet(min(3 + 0.2 * layers, 8), 2.8)
-    axes = figure.add_subplot()
-    spread = np.linspace(-0.15, 0.15, heads)
-    axes.scatter(np.arange(layers)[:, None] + spread, mean_distance, 18, LINE_COLOURS[0], alpha=0.8)
-    axes.set(xlabel="layer (a dot for each head)", ylabel="mean distance, in patches")
-    axes.set(xlim=(-0.6, layers - 0.4), ylim=(0, 1.1 * mean_distance.max()))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    tidy(axes)
-    return figure
-
-
-def comparisons(named: Mapping[str, Sequence[LayerMatch]]) -> Figure:
-    stages = list(dict.fromkeys(match.name for matches in named.values() for match in matches))
-    if not stages:
-        raise OptionError("There is nothing to plot: give {name: compare_layers(...)}.")
-    figure = Sheet(10, 3.6)
-    left, right = figure.subplots(1, 2)
-    for number, matches in enumerate(named.values()):
-        x = [stages.index(match.name) for match in matches]
-        colour = LINE_COLOURS[number % len(LINE_COLOURS)]
-        left.plot(x, [match.cosine for match in matches], ".-", color=colour)
-        right.plot(x, [match.error or np.nan for match in matches], ".-", color=colour)
-    if any(match.error > 0 for matches in named.values() for match in matches):
-        right.set_yscale("log")
-    left.ticklabel_format(axis="y", useOffset=False)
-    ticks = range(0, len(stages), math.ceil(len(stages) / 14))
-    for axes, measure in (left, "cosine similarity"), (right, "relative error"):
-        axes.set_xticks(
-            ticks, [stages[tick] for tick in ticks], rotation=35, ha="right", parse_math=False
-        )
-        axes.set(ylabel=measure, xlim=(-0.4, len(stages) - 0.6))
-        axes.grid(axis="y", color=RULE, linewidth=0.5)
-        tidy(axes)
-    blank = ["-"] * len(named)
-    legend = figure.legend(left.lines, blank, loc="outside upper center", ncols=4, frameon=False)
-    for text, name in zip(legend.get_texts(), named, strict=True):
-        text.set(fontsize=9, **plain(name))
-    return figure
-
-
-def save(draw: Callable[[], Figure], path: Path) -> None:
-    with atomic(path) as draft:
-        draw().savefig(draft, format=path.suffix[1:].lower(), dpi=150, bbox_inches="tight")
 
 
 def _sheet_with_key(width: float, height: float, has_shares: bool) -> Figure:
     """A figure whose foot holds the colour scale, and the key to the bars of shares."""
+    from matplotlib.axes import Axes
+    from matplotlib.patches import Patch
+
     foot = 0.6 + 0.3 * has_shares
-    figure = Sheet(width, height + foot)
-    below = foot / (height + foot)
-    figure.set_layout_engine("constrained", rect=(0, below, 1, 1 - below))
+    height += foot
+    figure = sheet(width, height)
+    figure.set_layout_engine("constrained", rect=(0, foot / height, 1, 1 - foot / height))
     # Not among `figure.axes`, which callers take for the panels.
-    bar = Axes(
-        figure, (0.5 - 1.6 / width, 0.42 / (height + foot), 3.2 / width, 0.1 / (height + foot))
-    )
-    scale_bar(bar)
+    bar = Axes(figure, (0.5 - 1.6 / width, 0.42 / height, 3.2 / width, 0.1 / height))
+    bar.set_facecolor(GROUND)
+    bar.imshow(colours(np.linspace(0, 1, 256)[None]), extent=(0, 1, 0, 1), aspect="auto")
+    bar.set_xticks(level_of(np.array(list(TICKS))), list(TICKS.values()))
+    bar.set(yticks=[], xlabel=CAPTION)
+    tidy(bar)
+    bar.spines[:].set_visible(False)
+    bar.xaxis.label.set(fontsize=8)
     figure.add_artist(bar)
     if has_shares:
-        keys = [
-            Patch(color=colour, label=part.replace("picture", "image"))
-            for part, colour in PART_COLOURS.items()
-        ]
-        keys.insert(0, Patch(color="none", label="attention to:"))
-        style = {"handlelength": 0.9, "handletextpad": 0.4, "columnspacing": 1, "frameon": False}
-        middle = 0.5, 0.72 / (height + foot)
-        figure.legend(
-            handles=keys, loc="center", bbox_to_anchor=middle, ncols=6, fontsize=8, **style
-        )
+        keys = [Patch(color=colour) for colour in ("none", *PART_COLOURS.values())]
+        names = ["attention to:", *(part.replace("picture", "image") for part in PART_COLOURS)]
+        style: dict[str, Any] = {"handlelength": 0.9, "handletextpad": 0.4, "columnspacing": 1}
+        style |= {"loc": "center", "bbox_to_anchor": (0.5, 0.72 / height)}
+        figure.legend(keys, names, ncols=6, fontsize=8, frameon=False, **style)
     return figure
 
 
@@ -241,6 +197,8 @@ def _fitted(image: Image.Image, side: float) -> tuple[float, float]:
 
 
 def _mark(axes: Axes, places: Sequence[np.ndarray | None], line: float) -> None:
+    from matplotlib.collections import PolyCollection
+
     corners = [place.reshape(-1, 2) for place in places if place is not None]
     boxes = [[a, (b[0], a[1]), b, (a[0], b[1])] for a, b in (c for c in corners if len(c) == 2)]
     outlines = PolyCollection(boxes, facecolors="none", edgecolors=MARK, linewidths=line)
@@ -255,3 +213,72 @@ def _share_bar(axes: Axes, shares: Mapping[str, float]) -> None:
     axes.barh(0, sizes, 1, left=sizes.cumsum() - sizes, color=[PART_COLOURS[p] for p in shares])
     axes.set(xlim=(0, 1), ylim=(-0.5, 0.5))
     axes.set_axis_off()
+
+
+def require(*packages: str) -> None:
+    if missing := [package for package in packages if find_spec(package) is None]:
+        remedy = install_extra("notebooks")
+        raise LaJaxError(f"This view needs {' and '.join(missing)}: {remedy}.")
+
+
+def sheet(width: float, height: float, title: str = "") -> Figure:
+    """A figure that shows in a notebook without pyplot, whose global state stays untouched."""
+    require("matplotlib")
+    from matplotlib.figure import Figure
+
+    figure = Figure((width, height), dpi=100, layout="constrained", facecolor="white")
+    figure._repr_png_ = partial(_as_png, figure)  # type: ignore[attr-defined]
+    if title:
+        figure.suptitle("", fontsize=10, color=INK).set(**plain(title))
+    return figure
+
+
+def _as_png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", bbox_inches="tight")
+    return buffer.getvalue()
+
+
+def tidy(axes: Axes, title: str = "", longest: int = 60, pad: float = 6) -> None:
+    if title:
+        axes.set_title("", fontsize=10, color=INK, pad=pad).set(**plain(title, longest))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(RULE)
+    axes.tick_params(which="both", color=RULE, labelcolor=FAINT, labelsize=8)
+    for axis in axes.xaxis, axes.yaxis:
+        axis.label.set(color=FAINT, fontsize=9)
+
+
+def line_style(number: int) -> dict[str, Any]:
+    """Hollow markers of several shapes, so that lines which coincide all show."""
+    colour, marker = LINE_COLOURS[number % len(LINE_COLOURS)], "osD^v"[number % 5]
+    return {"color": colour, "marker": marker, "markersize": 5, "markerfacecolor": "none"}
+
+
+def legend(axes: Axes, names: Iterable[str], owner: Any = None, **placing: Any) -> None:
+    """For its lines. `owner` is the figure, for a legend that stands outside all axes."""
+    blank = ["-"] * len(axes.lines)  # matplotlib would leave out a name that begins with "_"
+    key = (owner or axes).legend(axes.lines, blank, frameon=False, fontsize=9, **placing)
+    for text, name in zip(key.get_texts(), names, strict=True):
+        text.set(**plain(name, 60 if owner else 28))
+
+
+def write(axes: Axes, x: float, y: float, text: str, longest: int = 60, **style: Any) -> None:
+    axes.text(x, y, "", va="center", color=INK).set(**plain(text, longest), **style)
+
+
+def plain(text: str, longest: int = 60) -> dict[str, Any]:
+    """Arguments that draw a label as it is: on one line, not as mathematics, in fonts that have
+    its characters."""
+    from matplotlib import font_manager
+
+    words = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    words = words if len(words) <= longest else words[: longest - 1] + "…"
+    families = ["DejaVu Sans"]
+    if not words.isascii():
+        installed = font_manager.get_font_names()
+        needed = (
+            font.getname()[0] for _, font in fonts.runs(words, 12) if hasattr(font, "getname")
+        )
+        families += [family for family in needed if family in installed]
+    return {"text": words, "parse_math": False, "usetex": False, "fontfamily": families}

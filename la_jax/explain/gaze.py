@@ -1,7 +1,7 @@
 """The attention behind one part of an answer."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from jaxtyping import Float
@@ -9,18 +9,34 @@ from PIL import Image
 
 from la_jax.config import check_choice
 from la_jax.errors import OptionError
+from la_jax.explain import figures
 from la_jax.explain.capture import stack_weights
+from la_jax.explain.figures import FAINT, INK, LINE_COLOURS, Figure, plain, tidy, write
 from la_jax.explain.indices import of_heads
 from la_jax.explain.pooling import consensus, coverage, normalised, replicated
 from la_jax.explain.replay import Replay, Source
-from la_jax.explain.views import figures
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Pooling = Literal["replicated", "consensus", "mean"]
 
 PARTS = ("picture", "prompt", "answer", "own", "sink")
+
+
+class BoxOrPoint(NamedTuple):
+    label: str
+    place: np.ndarray  # four numbers or two, in pixels
+    start: int  # of its <box> in the answer
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("x1", "y1", "x2", "y2") if len(self.place) == 4 else ("x", "y")
+
+    @property
+    def tokens(self) -> range:
+        return range(self.start, self.start + len(self.place) + 2)
+
+    @property
+    def coordinates(self) -> range:
+        return self.tokens[1:-1]
 
 
 class Gaze:
@@ -100,24 +116,37 @@ class Gaze:
 
     def plot(
         self, layer: int | None = None, head: int | None = None, pooling: Pooling = "replicated"
-    ) -> "Figure":
+    ) -> Figure:
         """The heatmap over the image, beside each position's own if there are several."""
         titled = [(self.label, self), *((name, self[name]) for name in self.names)]
         titled = titled if len(self.names) > 1 else titled[:1]
         panels = [gaze._panel(title, layer, head, pooling) for title, gaze in titled]
         return figures.overlays(self.image, panels, across=len(panels))
 
-    def plot_heads(self) -> "Figure":
+    def plot_heads(self) -> Figure:
         """Every head's map: a row for each layer."""
         return figures.head_grid(self.image, self.maps(), self.place, self.label)
 
-    def plot_distributions(self) -> "Figure":
+    def plot_distributions(self) -> Figure:
         """The probability of each value of each coordinate."""
-        return figures.distributions(self.names, self.distributions(), self.label)
+        figure = figures.sheet(7.5, 0.62 * len(self.names) + 0.85, self.label)
+        column = figure.subplots(len(self.names), sharex=True, squeeze=False)[:, 0]
+        for axes, name, p in zip(column, self.names, self._distributions, strict=True):
+            best, shown = int(p.argmax()), np.flatnonzero(p > p.max() / 500)
+            axes.vlines(shown, 0, p[shown], color=LINE_COLOURS[0], linewidth=2)
+            axes.set(xlim=(-8, 1008), ylim=(0, max(1.1 * p.max(), 0.05)), yticks=[])
+            tidy(axes)
+            axes.spines["left"].set_visible(False)
+            axes.set_ylabel("", rotation=0, ha="right", va="center", color=INK, fontsize=10)
+            axes.yaxis.label.set(**plain(name, 16))
+            said = f"<{best}> {p[best]:.0%}" if p.sum() >= 0.01 else "no coordinate"
+            write(axes, 1.01, 0.5, said, transform=axes.transAxes, fontsize=9)
+        axes.set_xlabel("thousandths of the image's side", fontsize=9, color=FAINT)
+        return figure
 
     def _panel(
         self, title: str, layer: int | None, head: int | None, pooling: Pooling
-    ) -> "figures.Panel":
+    ) -> figures.Panel:
         heat = self.heatmap(layer, head, pooling)
         return figures.Panel(title, heat, self.place, self.shares(layer, head))
 

@@ -1,5 +1,6 @@
 """The steps of a decoding: which were blocks, and where and why it fell back to single tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,11 +12,13 @@ from jaxtyping import Array
 from la_jax.decoding import rules
 from la_jax.decoding.sampling import Sampling, filtered
 from la_jax.decoding.state import BLOCK, Method
+from la_jax.explain.figures import FAINT, STEP_COLOURS, Figure, sheet, write
 from la_jax.explain.replay import Replay
 from la_jax.runtime.buckets import cache_slots, padded
 from la_jax.runtime.definition import program
 
-BOX_NAMES = ("<box>", "x1", "y1", "x2", "y2", "</box>")
+_BOX_NAMES = ("<box>", "x1", "y1", "x2", "y2", "</box>")
+_MOST_STEPS = 40  # in a figure
 
 Kind = Literal["block", "token", "verified", "dropped"]
 
@@ -64,9 +67,9 @@ def _why(replay: Replay, tokens: range) -> str:
         for token, chance in zip(best[likely].tolist(), p[likely], strict=True)
     )
     if doubtful:
-        return f"{BOX_NAMES[stop]} is in doubt between {listed}"
+        return f"{_BOX_NAMES[stop]} is in doubt between {listed}"
     return (
-        f"the pick for {BOX_NAMES[stop]} does not fit what was asked; the likeliest were {listed}"
+        f"the pick for {_BOX_NAMES[stop]} does not fit what was asked; the likeliest were {listed}"
     )
 
 
@@ -91,3 +94,27 @@ def _read_block(
         for fallback in (method.mode.fallback, None)
     )
     return wary != trusting, top_p, top
+
+
+def plot_steps(taken: Sequence[Step], tokens: Sequence[str], chances: np.ndarray) -> Figure:
+    shown = taken[:_MOST_STEPS]
+    lines = len(shown) + sum(bool(step.fallback) for step in shown) + (len(shown) < len(taken))
+    figure = sheet(7.5, 0.27 * lines + 0.45)
+    axes, line = figure.add_subplot(), 0
+    for number, step in enumerate(shown):
+        colour = STEP_COLOURS[step.kind]
+        write(axes, -0.85, line, str(number), ha="right", fontsize=8, color=FAINT)
+        write(axes, -0.75, line, step.kind, fontsize=9, color=colour, weight="bold")
+        for column, token in enumerate(step.tokens):
+            for length, alpha in (0.96, 0.12), (0.96 * chances[token], 0.3):
+                axes.barh(line, length, 0.84, left=column, color=colour, alpha=alpha)
+            write(axes, column + 0.48, line, tokens[token], 13, ha="center", fontsize=9)
+        if step.fallback:
+            write(axes, 0, line + 1, f"↳ {step.fallback}", 100, fontsize=8, color=FAINT)
+        line += 1 + bool(step.fallback)
+    if len(shown) < len(taken):
+        write(axes, 0, line, f"… and {len(taken) - len(shown)} more", color=FAINT)
+    axes.set(xlim=(-1.1, 6), ylim=(lines - 0.5, -0.5))
+    axes.set_title("The darker part of a token is its probability", fontsize=8, color=FAINT)
+    axes.set_axis_off()
+    return figure

@@ -7,7 +7,6 @@ weights are made for a few patches at a time, and queries and keys are kept for 
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +15,10 @@ from jaxtyping import Array, Float
 
 from la_jax.errors import OptionError
 from la_jax.explain.capture import Tower, Weights, on_host
+from la_jax.explain.figures import LINE_COLOURS, Figure, Panel, head_grid, overlays, sheet, tidy
 from la_jax.explain.indices import checked_index
 from la_jax.explain.pooling import normalised
-from la_jax.explain.views import figures
 from la_jax.runtime.definition import program
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 Patch = tuple[int, int]  # row and column
 
@@ -38,7 +34,7 @@ class VisionAttention:
     """
 
     def __init__(self, tower: Tower) -> None:
-        self.image, self.grid = tower.image, tower.grid
+        self.image, self.grid, self._definition = tower.image, tower.grid, tower.definition
         self._tower, self._config, self._count = tower, tower.config, math.prod(tower.grid)
         self._kept: dict[int, Weights | None] = {}  # by layer
 
@@ -72,7 +68,7 @@ class VisionAttention:
         flow[self._index(patch)] = 1
         for layer in reversed(range(self._config.layers)):
             if (weights := self._layer(layer)) is not None:
-                drawn = _drawn_from(self._tower.definition, weights, self._count, flow)
+                drawn = _drawn_from(self._definition, weights, self._count, flow)
                 flow = (flow + on_host(drawn)) / 2
         return normalised(flow[: self._count]).reshape(self.grid)
 
@@ -80,7 +76,7 @@ class VisionAttention:
         """How far each head looks on average, in patches."""
         return self._distances.copy()
 
-    def plot(self, patch: Patch, layer: int | None = None, head: int | None = None) -> "Figure":
+    def plot(self, patch: Patch, layer: int | None = None, head: int | None = None) -> Figure:
         """The attention from a patch in one layer; or in the first, a middle and the last layer,
         with the rollout."""
         last, place = self._config.layers - 1, self.place_of(patch)
@@ -89,16 +85,25 @@ class VisionAttention:
         heats = {f"layer {each}{suffix}": self.heatmap(patch, each, head) for each in layers}
         if layer is None:
             heats["rollout, without the patch itself"] = self._rollout_of_others(patch)
-        panels = [figures.Panel(title, heat, place) for title, heat in heats.items()]
-        return figures.overlays(self.image, panels, across=len(panels))
+        panels = [Panel(title, heat, place) for title, heat in heats.items()]
+        return overlays(self.image, panels, across=len(panels))
 
-    def plot_heads(self, patch: Patch) -> "Figure":
+    def plot_heads(self, patch: Patch) -> Figure:
         """Every head's map from a patch: a row for each layer."""
         title = f"from patch {tuple(map(int, patch))}"
-        return figures.head_grid(self.image, self.maps(patch), self.place_of(patch), title)
+        return head_grid(self.image, self.maps(patch), self.place_of(patch), title)
 
-    def plot_distances(self) -> "Figure":
-        return figures.distances(self.distances())
+    def plot_distances(self) -> Figure:
+        layers, heads = self._distances.shape
+        figure = sheet(min(3 + 0.2 * layers, 8), 2.8)
+        axes = figure.add_subplot()
+        x = np.arange(layers)[:, None] + np.linspace(-0.15, 0.15, heads)
+        axes.scatter(x, self._distances, 18, LINE_COLOURS[0], alpha=0.8)
+        axes.set(xlabel="layer (a dot for each head)", ylabel="mean distance, in patches")
+        axes.set(xlim=(-0.6, layers - 0.4), ylim=(0, 1.1 * self._distances.max()))
+        axes.locator_params("x", integer=True)
+        tidy(axes)
+        return figure
 
     def place_of(self, patch: Patch) -> np.ndarray:
         """The patch's x1, y1, x2, y2 in pixels of the original image."""
@@ -127,7 +132,7 @@ class VisionAttention:
         index, weights = self._index(patch), self._layer(layer)
         if weights is None:
             return np.zeros((self._config.heads, *self.grid), np.float32)
-        found = np.array(_from_patch(self._tower.definition, weights, index))
+        found = np.array(_from_patch(self._definition, weights, index))
         return found[:, : self._count].reshape(-1, *self.grid)
 
     @cached_property
@@ -135,17 +140,13 @@ class VisionAttention:
         distances = np.zeros((self._config.layers, self._config.heads), np.float32)
         for layer in range(self._config.layers):
             if (weights := self._layer(layer)) is not None:
-                distances[layer] = _mean_distance(
-                    self._tower.definition, weights, np.array(self.grid)
-                )
+                distances[layer] = _mean_distance(self._definition, weights, np.array(self.grid))
         return distances
 
     def _layer(self, layer: int) -> Weights | None:
         if layer not in self._kept:
-            layers, layer_bytes = (
-                self._config.layers,
-                8 * self._tower.padded_patches * self._config.width,
-            )
+            layers = self._config.layers
+            layer_bytes = 8 * self._tower.padded_patches * self._config.width
             span = max(_KEPT_BYTES // layer_bytes, math.ceil(layers / _MOST_PARTS))
             first, self._kept = layer - layer % span, {}
             self._kept = self._tower.attention(range(layers)[first : first + span])
@@ -161,9 +162,8 @@ def _sum_over_tiles(weights: Weights, count: Array, term: Callable[[Array, Array
     """The sum of `term(weights, patches)` over tiles of patches. Padding has weights of 0."""
 
     def of_tile(patches: Array) -> Array:
-        return term(
-            weights.of(jnp.minimum(patches, count - 1)) * (patches < count)[:, None], patches
-        )
+        tile = weights.of(jnp.minimum(patches, count - 1))
+        return term(tile * (patches < count)[:, None], patches)
 
     tiles = jnp.arange(-(-weights.tokens // _TILE) * _TILE).reshape(-1, _TILE)
     return jax.lax.map(of_tile, tiles).sum(axis=0)

@@ -188,5 +188,5 @@ def test_bad_questions_are_refused_as_by_ask(tuned_locator):
 
 
 def test_the_views_packages_are_not_imported_with_it():
-    code = "import sys, la_jax.explain; print({'matplotlib', 'anywidget'} & set(sys.modules))"
+    code = "import sys, la_jax.analysis; print({'matplotlib', 'anywidget'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

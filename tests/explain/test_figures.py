@@ -9,11 +9,9 @@ from PIL import Image
 
 from la_jax import detect
 from la_jax.errors import LaJaxError, OptionError, OutputError
-from la_jax.explain import compare_layers, plot_comparison
+from la_jax.explain import compare_layers, figures, plot_comparison
 
 pytest.importorskip("matplotlib")
-
-from la_jax.explain import figures, style
 
 
 def rendered(figure):
@@ -47,7 +45,7 @@ def test_heat_and_box_lie_on_the_right_pixels_at_any_shape(size):
 
 def test_a_diffuse_map_is_not_stretched_to_full_colour():
     def opacity(heat):
-        return np.asarray(style.glow(heat, (64, 64)))[..., 3].max() / 255
+        return np.asarray(figures.glow(heat, (64, 64)))[..., 3].max() / 255
 
     even = np.full((16, 16), 1 / 256)
     bump, peak = even.copy(), even.copy()
@@ -62,7 +60,7 @@ def test_the_colour_bar_has_the_colours_of_the_maps(explanation):
     (bar,) = explanation.plot().artists
     ticks = {label.get_text(): label.get_position()[0] for label in bar.get_xticklabels()}
     on_bar = bar.images[0].get_array()[0, round(255 * ticks["4×"])].tolist()
-    assert on_bar == pytest.approx(style.glow(heat, (8, 1)).getpixel((0, 0)), abs=3)
+    assert on_bar == pytest.approx(figures.glow(heat, (8, 1)).getpixel((0, 0)), abs=3)
 
 
 def test_a_panel_gives_its_peak_and_the_images_share(explanation):
@@ -77,7 +75,7 @@ def test_the_main_figure_shows_each_boxs_own_map(explanation):
     assert [axes.get_title() for axes in panels] == explanation.result.labels
     for index, axes in enumerate(panels):
         drawn = axes.images[1].get_array()
-        expected = style.glow(explanation.heatmap(index, layer=2), drawn.shape[1::-1])
+        expected = figures.glow(explanation.heatmap(index, layer=2), drawn.shape[1::-1])
         assert np.array_equal(drawn, expected)
 
 

@@ -10,12 +10,11 @@ import pytest
 from benchmarks import seeded
 from la_jax import prompts
 from la_jax.errors import OptionError
+from la_jax.explain import explorer, figures
 from tests.support import slow
 
 pytest.importorskip("anywidget")
 
-from la_jax.explain import scale
-from la_jax.explain.explorer import page as saving
 
 MARKUP = "</script><script>window.ran=1</script><!--<img src=x onerror='window.ran=1'>{{ 1 }}"
 
@@ -99,9 +98,9 @@ def settled(page):
 
 def shows(page, heat):
     width, opacities = settled(page).eval_on_selector(".heat", OPACITIES)
-    expected = scale.colours(scale.levels(heat))[..., 3]
+    expected = figures.colours(figures.levels(heat))[..., 3]
     is_drawn = np.abs(np.reshape(opacities, (-1, width)) - expected).max() <= 3
-    return is_drawn and scale.peak(heat) in page.inner_text(".reading")
+    return is_drawn and figures.peak(heat) in page.inner_text(".reading")
 
 
 def head(layer, number):
@@ -180,8 +179,8 @@ def test_all_576_heads_fit_a_laptop_and_can_be_clicked(show, deep):
 def test_a_file_keeps_to_its_budget_and_says_what_it_leaves_out(
     as_file, explanation, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(saving, "_BYTES_OF_HEADS", 8000)
-    monkeypatch.setattr(saving, "_BYTES_OF_POOLED", 4000)
+    monkeypatch.setattr(explorer, "_BYTES_OF_HEADS", 8000)
+    monkeypatch.setattr(explorer, "_BYTES_OF_POOLED", 4000)
     page = as_file(explanation)
     subjects = json.loads(page.text_content("#saved"))["subjects"]
     assert 8000 < sum(map(len, subjects.values())) <= 12_000
