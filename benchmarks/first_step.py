@@ -13,7 +13,7 @@ from la_jax.model.moonvit import Block
 from la_jax.model.qwen2 import Layer
 from la_jax.ops.masks import causal
 from la_jax.ops.weights import Params
-from la_jax.processing.inputs import Inputs
+from la_jax.processing.chat import Inputs
 from la_jax.processing.patches import to_patches
 
 

@@ -31,7 +31,7 @@ from la_jax.formats import Format
 from la_jax.ops import native
 from la_jax.processing import chat
 from la_jax.processing.patches import resized_size
-from la_jax.runtime import estimates
+from la_jax.runtime import progress
 from la_jax.runtime.settings import limit_threads
 
 PRECISIONS: tuple[Precision, ...] = ("tuned", "int8")
@@ -71,7 +71,7 @@ def main() -> None:
         "--alone", nargs="+", type=Path, default=[], help="models without the peers"
     )
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=estimates.cores())
+    parser.add_argument("--threads", type=int, default=progress.cores())
     parser.add_argument("--plot", type=Path, help="also draw the result to this file")
     args = parser.parse_args()
     if args.peer and not args.model:
@@ -171,10 +171,10 @@ def time_warm(job: Job, locator: Locator) -> dict[str, float]:
         "tokens": tokens,
         "bandwidth": bandwidth / 1e9,
         "float32": rate / 1e9,
-        "vision share": estimates.vision_operations(config, patches)
+        "vision share": progress.vision_operations(config, patches)
         / figures["vision"]
         / integer_rate,
-        "prefill share": estimates.prefill_operations(config, tokens)
+        "prefill share": progress.prefill_operations(config, tokens)
         / figures["prefill"]
         / integer_rate,
         "step share": limits.step_bytes(locator.params) / figures["step"] / bandwidth,

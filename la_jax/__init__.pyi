@@ -5,8 +5,8 @@ from .config import Config as Config
 from .config import Options as Options
 from .decoding.generate import Generation as Generation
 from .decoding.generate import generate as generate
+from .decoding.generate import score as score
 from .decoding.grammar import Grammar as Grammar
-from .decoding.scoring import score as score
 from .errors import LaJaxError as LaJaxError
 from .loading import load as load
 from .locator import Locator as Locator
@@ -18,13 +18,13 @@ from .modes import MODES as MODES
 from .modes import Fallback as Fallback
 from .modes import Mode as Mode
 from .ops.weights import unpack as unpack
+from .processing.chat import Inputs as Inputs
+from .processing.chat import prepare as prepare
 from .processing.frames import read_frames as read_frames
 from .processing.images import Frame as Frame
-from .processing.inputs import Inputs as Inputs
-from .processing.inputs import prepare as prepare
 from .processing.patches import to_patches as to_patches
 from .result import Result as Result
-from .runtime.hooks.at import At as At
+from .runtime.hooks.sites import At as At
 from .runtime.scene import Scene as Scene
 from .runtime.scoring import Score as Score
 

@@ -24,16 +24,21 @@ from contextlib import ExitStack, closing
 from itertools import filterfalse
 
 from la_jax.cli import flags
-from la_jax.cli.places import add_place_flags, check_distinct, read_places
-from la_jax.cli.questions import add_question_flags, read_questions
+from la_jax.cli.detect_flags import (
+    add_place_flags,
+    add_question_flags,
+    check_distinct,
+    read_places,
+    read_questions,
+)
 from la_jax.cli.running import leave, progress, run
-from la_jax.detection.job import Job
-from la_jax.detection.plan import Plan
-from la_jax.detection.summary import summary
 from la_jax.errors import LaJaxError, OptionError, install_extra
 from la_jax.files import is_stream, locked
 from la_jax.files.paths import public_name
 from la_jax.filters import Filters
+from la_jax.labelling.job import Job
+from la_jax.labelling.outputs import summary
+from la_jax.labelling.plan import Plan
 from la_jax.processing.images import Frame
 
 log = logging.getLogger("la_jax")

@@ -25,7 +25,7 @@ from typing import Any, get_args
 
 from la_jax import evaluation
 from la_jax.cli import flags
-from la_jax.cli.datasets import READING_FLAGS, add_dataset_flags, reading_options
+from la_jax.cli.flags import READING_FLAGS, add_dataset_flags, reading_options
 from la_jax.cli.processes import add_process_flags, find_processes, join
 from la_jax.cli.running import leave, progress, run
 from la_jax.evaluation.comparison import RESAMPLES

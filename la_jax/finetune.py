@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 from la_jax.cli import flags
-from la_jax.cli.datasets import add_dataset_flags, reading_options
+from la_jax.cli.flags import add_dataset_flags, reading_options
 from la_jax.cli.processes import add_process_flags, find_processes, join
 from la_jax.cli.running import leave, progress, run
 from la_jax.config import Template

@@ -29,7 +29,7 @@ from la_jax.ops.trial import formats_to_fuse
 from la_jax.ops.weights import Adapted, Packed, Params, Weight, unpack
 from la_jax.processing.tokenizer import Tokenizer
 
-Source = str | os.PathLike[str]
+ModelName = str | os.PathLike[str]
 Form = Literal["plain", "widened on the host", "widened", "packed", "fused"]
 
 _WORKING_BYTES = 4 * 2**30  # left on a card for activations and caches
@@ -42,35 +42,42 @@ class Opened(NamedTuple):
 
 
 def load(
-    model: Source = DEFAULT_MODEL,
-    mmproj: Source | None = None,
+    model: ModelName = DEFAULT_MODEL,
+    mmproj: ModelName | None = None,
     precision: Precision = "tuned",
     *,
     vision_precision: Precision | None = None,
     device: str | jax.Device = "auto",
     revision: str | None = None,
-    base: Source | None = None,
+    base: ModelName | None = None,
 ) -> tuple[Config, Params, Tokenizer]:
     """Open `demo`, a file, a folder or a Hub id, for `Module(config).apply({"params": params})`.
 
     Matrices stay packed as their file has them; `unpack` makes plain arrays of them.
     """
     checkpoint, config, devices = open_model(
-        model, mmproj, revision, precision, vision_precision, device, base=base
+        model,
+        mmproj,
+        precision,
+        vision_precision=vision_precision,
+        device=device,
+        revision=revision,
+        base=base,
     )
     return config, place(checkpoint, config, devices[0]), checkpoint.tokenizer
 
 
 def open_model(
-    model: Source,
-    mmproj: Source | None,
-    revision: str | None,
-    precision: Precision,
-    vision_precision: Precision | None,
-    device: str | jax.Device,
+    model: ModelName,
+    mmproj: ModelName | None = None,
+    precision: Precision = "tuned",
+    *,
+    vision_precision: Precision | None = None,
+    device: str | jax.Device = "auto",
+    revision: str | None = None,
     max_patches: int | None = None,
     max_side: int | None = None,
-    base: Source | None = None,
+    base: ModelName | None = None,
 ) -> Opened:
     """Checks every choice first, because opening may download gigabytes."""
     vision_precision = vision_precision or precision

@@ -13,7 +13,7 @@ from la_jax import prompts
 from la_jax.config import DEFAULT_MODEL, Config, Options, Precision, Template
 from la_jax.errors import EditError, OptionError, or_raise
 from la_jax.feeds import polled
-from la_jax.loading import Source, open_model, place
+from la_jax.loading import ModelName, open_model, place
 from la_jax.model.composite import LocateAnything
 from la_jax.ops.devices import Devices, describe, find_devices, refuse_forked_child
 from la_jax.ops.weights import Params
@@ -23,15 +23,14 @@ from la_jax.processing.visual_prompts import VisualPrompt
 from la_jax.prompts import Prompt
 from la_jax.result import Result, merge_results
 from la_jax.runtime.definition import Definition, Interceptor, refuse_outer_interceptors
-from la_jax.runtime.engine import Engine
+from la_jax.runtime.engine import Engine, Snapshot, frozen_copy, shared_mesh
 from la_jax.runtime.hooks.wiring import Hook
 from la_jax.runtime.identity import model_digest
 from la_jax.runtime.requests import Images, Item, Requests, only_image, refuse_visual_prompt
 from la_jax.runtime.scene import Scene
-from la_jax.runtime.scheduler import Answer, BackgroundScheduler, Scheduler, Tag
+from la_jax.runtime.scheduler import BackgroundScheduler, ResultOrError, Scheduler, Tag
 from la_jax.runtime.scoring import AnswerLike, Score, force_answer, forced_ids
 from la_jax.runtime.settings import keep_compiled_programs
-from la_jax.runtime.snapshot import Snapshot, frozen_copy, shared_mesh
 
 if TYPE_CHECKING:
     from la_jax.explain import Explanation
@@ -72,8 +71,8 @@ class Locator:
     @classmethod
     def load(
         cls,
-        model: Source = DEFAULT_MODEL,
-        mmproj: Source | None = None,
+        model: ModelName = DEFAULT_MODEL,
+        mmproj: ModelName | None = None,
         precision: Precision = "tuned",
         *,
         vision_precision: Precision | None = None,
@@ -81,19 +80,19 @@ class Locator:
         revision: str | None = None,
         max_patches: int | None = None,
         max_side: int | None = None,
-        base: Source | None = None,
+        base: ModelName | None = None,
     ) -> "Locator":
         """Open `demo`, a file, a folder or a Hub id, and keep compiled programs on disk."""
         checkpoint, config, devices = open_model(
             model,
             mmproj,
-            revision,
             precision,
-            vision_precision,
-            device,
-            max_patches,
-            max_side,
-            base,
+            vision_precision=vision_precision,
+            device=device,
+            revision=revision,
+            max_patches=max_patches,
+            max_side=max_side,
+            base=base,
         )
         keep_compiled_programs()
         params = place(checkpoint, config, devices[0])
@@ -204,7 +203,7 @@ class Locator:
 
     def ask_many(
         self, pairs: Iterable[Item], batch_size: int | None = None, **options: Any
-    ) -> Iterator[Answer]:
+    ) -> Iterator[ResultOrError]:
         """Answer each (image, prompt) as it arrives, and in order. A bad one yields its error.
 
         Neighbours with the same image share its encoding. Sampling depends on the seed and on an
@@ -225,7 +224,7 @@ class Locator:
         *,
         repeatable: bool = False,
         **options: Any,
-    ) -> Iterator[tuple[Tag, list[Answer]]]:
+    ) -> Iterator[tuple[Tag, list[ResultOrError]]]:
         """`ask_many` for la_jax's own jobs: each group's tag comes back with its items' answers.
 
         `groups` is read on this thread, so it must not wait, but give None. A batch's rounding

@@ -26,8 +26,8 @@ from la_jax.modes import MODES
 from la_jax.processing.chat import query_ids
 from la_jax.processing.images import ImageLike
 from la_jax.prompts import Prompt
-from la_jax.runtime.hooks.at import At, Tokens
 from la_jax.runtime.hooks.names import WEIGHTS, matching
+from la_jax.runtime.hooks.sites import At, Tokens
 from la_jax.runtime.hooks.wiring import Hook
 from la_jax.runtime.scene import Scene
 from la_jax.runtime.scoring import AnswerLike

@@ -32,7 +32,7 @@ from la_jax.ops import api as ops
 from la_jax.ops import native
 from la_jax.ops.masks import causal, dense_mask
 from la_jax.ops.weights import Packed, Params, Weight, take_rows
-from la_jax.processing.inputs import prepare
+from la_jax.processing.chat import prepare
 from la_jax.processing.patches import to_patches
 from la_jax.prompts import Prompt
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 from la_jax import __version__
 from la_jax.config import CLASSES_PER_QUERY, DEFAULT_MODEL, Options, Precision, Template
+from la_jax.data.dataset import Orientation
+from la_jax.data.fields import BoxFormat
 from la_jax.filters import Filters
 from la_jax.modes import MODES
 from la_jax.processing.tiles import OVERLAP, Tiling
@@ -16,7 +18,9 @@ from la_jax.processing.tiles import OVERLAP, Tiling
 if TYPE_CHECKING:
     from la_jax.locator import Locator
 
+
 log = logging.getLogger(__name__)
+
 
 GROUP_HELP = (
     f"ask for classes in groups of N (default: as the checkpoint says, or else {CLASSES_PER_QUERY})"
@@ -159,22 +163,66 @@ def decoding_options(args: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `Locator.load`, after the model."""
+    names = "mmproj precision vision_precision device revision max_patches max_side base"
+    return {name: getattr(args, name) for name in names.split()}
+
+
 def load_locator(args: argparse.Namespace) -> "Locator":
     from la_jax.runtime.settings import limit_threads
 
     limit_threads(args.threads)  # before the next import starts JAX
     from la_jax.locator import Locator
 
-    locator = Locator.load(
-        args.model,
-        args.mmproj,
-        args.precision,
-        vision_precision=args.vision_precision,
-        device=args.device,
-        revision=args.revision,
-        max_patches=args.max_patches,
-        max_side=args.max_side,
-        base=args.base,
-    )
+    locator = Locator.load(args.model, **model_options(args))
     log.info("Back end: %s", locator.backend)
     return locator
+
+
+READING_FLAGS = ("split", "strict", "orientation", "class_names", "box_format")
+
+
+def add_dataset_flags(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    add = parser.add_argument_group("dataset").add_argument
+    add(
+        "--annotations",
+        required=required,
+        metavar="PATH",
+        help="a file or folder of COCO, LVIS, MDETR, RefCOCO, YOLO, Pascal VOC, Hugging Face, "
+        "ODVG, chat-message or the paper's annotations, or demo",
+    )
+    add("--images", metavar="DIR", help="the images' folder (default: where the format has them)")
+    add(
+        "--split",
+        metavar="NAME",
+        help="of a dataset that has several (default: val to evaluate, train to fine-tune)",
+    )
+    add(
+        "--strict",
+        action="store_true",
+        help="refuse a dataset with a bad annotation, rather than repair it or leave it out",
+    )
+    add(
+        "--orientation",
+        choices=get_args(Orientation),
+        default="auto",
+        help="whether boxes were drawn on photos after their EXIF rotation (upright) or before "
+        "it (stored) (default: %(default)s, which goes by the evidence)",
+    )
+    add(
+        "--class-names",
+        metavar="FILE",
+        help="names for classes that are only numbered: JSON, YAML, or one to a line "
+        "(default: label_map.json, data.yaml or classes.txt near the annotations)",
+    )
+    add(
+        "--box-format",
+        choices=get_args(BoxFormat),
+        help="what the four numbers of a bbox are (default: what the format prescribes)",
+    )
+
+
+def reading_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `read_dataset`."""
+    return {name: getattr(args, name) for name in READING_FLAGS}

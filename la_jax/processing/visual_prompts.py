@@ -10,7 +10,7 @@ from PIL import Image
 
 from la_jax.config import Template, check_choice
 from la_jax.errors import OptionError
-from la_jax.processing.placeholders import Message, with_visual_prompt
+from la_jax.processing.chat import Message, with_visual_prompt
 from la_jax.prompts import COORDINATE_SCALE, Prompt
 
 log = logging.getLogger(__name__)

@@ -26,8 +26,7 @@ from la_jax.model.qwen2 import KVCache
 from la_jax.modes import MODES
 from la_jax.ops.devices import Devices
 from la_jax.ops.weights import Params, is_finite
-from la_jax.processing.chat import prefix_ids
-from la_jax.processing.inputs import check_fits
+from la_jax.processing.chat import check_fits, prefix_ids
 from la_jax.processing.parser import parse_answer
 from la_jax.processing.patches import to_patches, to_pixels
 from la_jax.processing.tokenizer import Tokenizer
@@ -35,14 +34,62 @@ from la_jax.prompts import Prompt
 from la_jax.result import Result
 from la_jax.runtime import buckets, programs
 from la_jax.runtime.definition import Definition
-from la_jax.runtime.estimates import warn_if_shrunk
 from la_jax.runtime.hooks import names
 from la_jax.runtime.hooks.wiring import Hook, Hooks, checked_hooks
-from la_jax.runtime.progress import ImageProgress
+from la_jax.runtime.progress import ImageProgress, warn_if_shrunk
 from la_jax.runtime.scene import Maker, Scene
-from la_jax.runtime.snapshot import Snapshot, frozen_copy, shared_mesh
 
 log = logging.getLogger(__name__)
+
+
+class Snapshot:
+    """Tells whether a tree still holds the same values, without keeping its device arrays alive."""
+
+    def __init__(self, params: Params) -> None:
+        self._structure: object
+        leaves, self._structure = jax.tree.flatten(params)
+        # JAX's arrays cannot change. Anything else is compared by its content.
+        self._leaves = [weakref.ref(x) if isinstance(x, jax.Array) else np.array(x) for x in leaves]
+
+    def holds_for(self, params: Params) -> bool:
+        leaves, structure = jax.tree.flatten(params)
+        return self._structure == structure and all(
+            then() is now if isinstance(then, weakref.ref) else np.array_equal(then, now)
+            for then, now in zip(self._leaves, leaves, strict=True)
+        )
+
+
+def shared_mesh(params: Params) -> Mesh | None:
+    """The devices over which some of the parameters are split, if any are."""
+    for leaf in jax.tree.leaves(params):
+        if _is_split(leaf):
+            # With explicit axes, each operation of the model would have to name its own layout.
+            return Mesh(leaf.sharding.mesh.devices, leaf.sharding.mesh.axis_names)
+    return None
+
+
+def frozen_copy(params: Params, device: jax.Device) -> Params:
+    """A tree on `device` that no later edit of `params` reaches. It shares the arrays there.
+
+    Sharded parameters stay as they are, and the rest join them on their devices.
+    """
+    mesh = shared_mesh(params)
+
+    def place(leaf: Any) -> jax.Array:
+        home: Any = device
+        if mesh is not None:
+            is_cut = _is_split(leaf) and leaf.sharding.mesh.axis_names == mesh.axis_names
+            home = NamedSharding(mesh, leaf.sharding.spec if is_cut else PartitionSpec())
+        if not isinstance(leaf, jax.Array):
+            return jax.device_put(np.array(leaf), home)  # JAX may share a NumPy array's memory
+        return leaf if leaf.committed and leaf.device == home else jax.device_put(leaf, home)
+
+    return jax.tree.map(place, params)
+
+
+def _is_split(leaf: Any) -> bool:
+    sharding = getattr(leaf, "sharding", None)
+    return isinstance(sharding, NamedSharding) and not sharding.is_fully_replicated
 
 
 class Patches(NamedTuple):

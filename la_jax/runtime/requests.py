@@ -16,10 +16,8 @@ from PIL import Image
 from la_jax.config import Options, check_count
 from la_jax.errors import ImageError, LaJaxError, OptionError
 from la_jax.files.digests import file_status
-from la_jax.processing.chat import query_ids
+from la_jax.processing.chat import PLACEHOLDER, check_fits, message_ids, query_ids, with_images
 from la_jax.processing.images import Frame, ImageLike, path_of, read_image
-from la_jax.processing.inputs import check_fits
-from la_jax.processing.placeholders import PLACEHOLDER, message_ids, with_images
 from la_jax.processing.tiles import Tiling, View
 from la_jax.processing.visual_prompts import KEYWORDS, TEMPLATE, VisualPrompt
 from la_jax.prompts import Prompt, Query, check_prompt, classes_of

@@ -40,7 +40,7 @@ from la_jax.runtime.scene import Scene
 log = logging.getLogger("la_jax.result")
 
 Tag = TypeVar("Tag")
-Answer = Result | LaJaxError
+ResultOrError = Result | LaJaxError
 OnBoxes = Callable[[Result], object] | None  # gets the result so far, after each box or point
 Plan = Generator[list[Request], list[Result], Result]  # asks in rounds, and joins the results
 
@@ -160,7 +160,7 @@ class Scheduler:
         groups: Iterable[tuple[Tag, Sequence[Request | LaJaxError]] | None],
         are_tiled: bool = False,
         one_by_one: bool = False,
-    ) -> Iterator[tuple[Tag, list[Answer]]]:
+    ) -> Iterator[tuple[Tag, list[ResultOrError]]]:
         """Each group's tag with its answers. None stands for a group that has not come yet."""
         pending: deque[tuple[Tag, list[Handle], set[object]]] = deque()
         source, has_ended, failure = iter(groups), False, None
@@ -455,7 +455,7 @@ def _joined(job: _Job, result: Result) -> Result:
     return merge_results([replace(job.earlier, unanswered=()), result], job.earlier.classes)
 
 
-def _answer_of(handle: Handle) -> Answer:
+def _answer_of(handle: Handle) -> ResultOrError:
     """Bad input is one item's answer. A bug or an edit that cannot work is no fault of any one."""
     error = handle.exception()
     return (

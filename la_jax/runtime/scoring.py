@@ -12,10 +12,10 @@ from jaxtyping import Array, Float
 
 from la_jax.config import Options, TokenIds
 from la_jax.decoding.forcing import Forced, takes_blocks
+from la_jax.decoding.generate import score_at
 from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.rules import units
 from la_jax.decoding.sampling import Sampling
-from la_jax.decoding.scoring import score_at
 from la_jax.decoding.state import BLOCK, Method, Record, State
 from la_jax.errors import LaJaxError, PromptError
 from la_jax.model.composite import LocateAnything

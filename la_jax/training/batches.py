@@ -15,9 +15,8 @@ from la_jax.config import Config
 from la_jax.data.dataset import Dataset, Sample
 from la_jax.data.images import load_image
 from la_jax.errors import DatasetError, ImageError, PromptError
-from la_jax.processing.chat import prefix_ids, query_ids
+from la_jax.processing.chat import message_ids, prefix_ids, query_ids, with_images
 from la_jax.processing.patches import to_patches, to_pixels
-from la_jax.processing.placeholders import message_ids, with_images
 from la_jax.processing.tokenizer import Tokenizer
 from la_jax.processing.visual_prompts import TEMPLATE, crop
 from la_jax.runtime import buckets

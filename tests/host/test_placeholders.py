@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from la_jax import prompts
-from la_jax.processing.placeholders import message_ids, with_images, with_visual_prompt
+from la_jax.processing.chat import message_ids, with_images, with_visual_prompt
 from la_jax.processing.visual_prompts import VisualPrompt, crop
 from tests.support import DATA, DEMO, read_jsonl
 

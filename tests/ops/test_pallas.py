@@ -10,11 +10,15 @@ import pytest
 
 from benchmarks.errors import relative_error
 from la_jax.formats import Format
-from la_jax.ops import pallas, reference, trial
+from la_jax.ops import reference, trial
 from la_jax.ops.api import matmul
 from la_jax.ops.weights import Packed
 from tests.ops.cases import matmul_case, random_tensor
 from tests.support import ROOT
+
+pallas = pytest.importorskip(
+    "la_jax.ops.pallas", reason="this JAX has no Triton back end for Pallas", exc_type=ImportError
+)
 
 CPU = jax.devices("cpu")[0]
 

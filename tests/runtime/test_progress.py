@@ -6,7 +6,7 @@ import pytest
 
 from la_jax import Config
 from la_jax.ops import native
-from la_jax.runtime import estimates, progress
+from la_jax.runtime import progress
 from la_jax.runtime.progress import ImageProgress, Stage
 
 REAL = Config.locate_anything_3b()
@@ -33,7 +33,7 @@ def wait_for(condition):
 @pytest.fixture
 def talkative(monkeypatch, caplog):
     monkeypatch.setattr(progress, "_LOG_PAUSE", 0)
-    monkeypatch.setattr(estimates, "_warned", set())
+    monkeypatch.setattr(progress, "_warned", set())
     caplog.set_level(logging.INFO, "la_jax")
 
 
@@ -41,7 +41,7 @@ def talkative(monkeypatch, caplog):
 def test_a_long_image_tells_its_layers_and_warns_by_the_measured_speed(monkeypatch, caplog):
     calls = [7]
     monkeypatch.setattr(native, "attention_calls", lambda: calls[0])
-    monkeypatch.setattr(estimates, "_LONG_SECONDS", 0.5)
+    monkeypatch.setattr(progress, "_LONG_SECONDS", 0.5)
     with ImageProgress(REAL.with_backend("native")).during("vision", (78, 138)):
         for layer in 1, 2:
             assert "--max-patches" not in caplog.text

@@ -17,7 +17,7 @@ from la_jax.data.fields import Invalid, Record
 from la_jax.data.images import Finder, choose_framing, find_files, read_header
 from la_jax.data.text_files import Records, document_of, has_key, read_records
 from la_jax.errors import DatasetError
-from la_jax.processing.placeholders import PLACEHOLDER
+from la_jax.processing.chat import PLACEHOLDER
 from la_jax.prompts import COORDINATE_SCALE
 
 _POINT_REACH = 25  # thousandths; validation counts a point this close to the true one as a hit

@@ -3,23 +3,83 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from einops import rearrange
-from jaxtyping import Array
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int
 
 from la_jax.config import Config
 from la_jax.model.composite import LocateAnything
 from la_jax.model.layers import DotProductAttention
 from la_jax.model.qwen2 import Qwen2
 from la_jax.ops import hook_points, reference
-from la_jax.ops.masks import Mask, causal, dense_mask, per_token
-from la_jax.runtime.hooks import at
-from la_jax.runtime.hooks.at import Tokens
+from la_jax.ops.masks import Mask, SpanMask, causal, dense_mask, is_padding, per_token
 from la_jax.runtime.hooks.names import WEIGHTS
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Tokens:
+    """An entry for each token or patch. Exactly one of the five flags is set for each."""
+
+    positions: Int[Array, " tokens"]  # in the sequence; in the tower, the patch's index
+    cells: Int[Array, " tokens"]  # the index into `scene.image_tokens`, or -1 outside the image
+    is_image: Bool[Array, " tokens"]
+    is_prompt: Bool[Array, " tokens"]  # the prompt's text
+    is_answer: Bool[Array, " tokens"]  # the answer so far, and any draft of it
+    is_block: Bool[Array, " tokens"]  # the six inputs from which a block is predicted
+    is_padding: Bool[Array, " tokens"]
+
+
+@dataclass(frozen=True)
+class At(Tokens):
+    """The arrays describe the activation's first axis, and `keys` the last axis of weights."""
+
+    name: str
+    layer: int | None  # None outside the layers
+    keys: Tokens | None = field(default=None)
+
+
+def abstract_tokens(count: int) -> Tokens:
+    numbers, flags = (jax.ShapeDtypeStruct((count,), kind) for kind in (jnp.int32, bool))
+    return Tokens(*[numbers] * 2, *[flags] * 5)  # type: ignore[arg-type]
+
+
+def image_tokens(count: int, grid: ArrayLike, side: int) -> Tokens:
+    """The projector's."""
+    index = jnp.arange(count)
+    return _of_image(index, index, index < jnp.asarray(grid).prod() // side**2)
+
+
+def patches(count: int, grid: ArrayLike, side: int) -> Tokens:
+    """The tower's. A patch's cell is the image token that it is merged into."""
+    index, grid = jnp.arange(count), jnp.asarray(grid)
+    down, across = jnp.divmod(index, grid[1])
+    return _of_image(index, down // side * (grid[1] // side) + across // side, index < grid.prod())
+
+
+def language_tokens(
+    is_image: Bool[Array, " slots"], prompt_length: ArrayLike, positions: Array, mask: SpanMask
+) -> Tokens:
+    """The language model's inputs. Only a block sees a span apart from its prefix."""
+    padding, is_block = is_padding(mask, len(positions)), mask[:, 2] > mask[:, 1]
+    is_causal = ~padding & ~is_block
+    in_prompt = is_causal & (positions < prompt_length)
+    cells = jnp.take(jnp.where(is_image, is_image.cumsum() - 1, -1), positions, fill_value=-1)
+    cells = jnp.where(in_prompt, cells, -1)
+    is_text = in_prompt & (cells < 0)
+    return Tokens(positions, cells, cells >= 0, is_text, is_causal & ~in_prompt, is_block, padding)
+
+
+def _of_image(positions: Array, cells: Array, is_used: Array) -> Tokens:
+    never = jnp.zeros_like(is_used)
+    return Tokens(positions, jnp.where(is_used, cells, -1), is_used, never, never, never, ~is_used)
+
 
 _PREFILL, _LANGUAGE = inspect.signature(LocateAnything.prefill), inspect.signature(Qwen2.__call__)
 
@@ -122,9 +182,9 @@ class _Walk:
         x, grid = [*args, *kwargs.values()][:2]
         side = self._config.vision.merge_size
         if tower.name == "projector":
-            return at.image_tokens(len(x) // side**2, grid, side), None
-        patches = at.patches(len(x), grid, side)
-        return patches, patches
+            return image_tokens(len(x) // side**2, grid, side), None
+        seen = patches(len(x), grid, side)
+        return seen, seen
 
     def _describe_language(
         self, x: Array, cache: Any, first_slot: Array, positions: Array | None, mask: Array | None
@@ -134,11 +194,11 @@ class _Walk:
         known = sequence[0] == self._config.tokens.image, sequence[1]
         slots = jnp.arange(len(x)) + first_slot
         positions = slots if positions is None else positions
-        fed = at.language_tokens(
+        fed = language_tokens(
             *known, positions, causal(slots) if mask is None else per_token(mask, len(x))
         )
         every = jnp.arange(len(cache[0].keys) if cache else len(x))
-        cached = at.language_tokens(*known, every, causal(every, first_slot))
+        cached = language_tokens(*known, every, causal(every, first_slot))
         return fed, jax.tree.map(lambda old, new: old.at[slots].set(new), cached, fed)
 
 

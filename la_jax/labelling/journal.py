@@ -17,11 +17,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from la_jax.detection.questions import Record
-from la_jax.detection.sources import Source, relative_to
 from la_jax.errors import OutputError
 from la_jax.files import Journal, atomic, read_journal
 from la_jax.files.digests import file_digest, file_status
+from la_jax.labelling.plan import InputFile, Record, relative_to
 from la_jax.prompts import label_key
 from la_jax.source import stamp, was_edited_since
 
@@ -40,7 +39,7 @@ class Store:
     """Sources are known by their index. Only what still holds for their present content counts."""
 
     def __init__(
-        self, journals: Sequence[Path], sources: Sequence[Source], classes: Sequence[str]
+        self, journals: Sequence[Path], sources: Sequence[InputFile], classes: Sequence[str]
     ) -> None:
         self._paths, self._sources, self._classes = journals, sources, classes
         self._files: dict[str, _File] = {}
@@ -53,7 +52,7 @@ class Store:
         self.take_in()
 
     def take_in(self) -> None:
-        """The sources that have been added to the list since the last call."""
+        """The files that have been added to the list since the last call."""
         paths = [source.path for source in self._sources[len(self._keys) :]]
         for key, path in zip(relative_to(self._base, paths), paths, strict=True):
             self._keys.append(key)

@@ -13,23 +13,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from la_jax.config import Options, precision_of
-from la_jax.detection.outputs import Outputs
-from la_jax.detection.plan import Plan
-from la_jax.detection.questions import Questions, Record
-from la_jax.detection.store import Store, is_of_other_code, journal_version
 from la_jax.errors import CheckpointError, ImageError, LaJaxError
 from la_jax.files import Ledger
 from la_jax.files.writing import name_beside
+from la_jax.labelling.journal import Store, is_of_other_code, journal_version
+from la_jax.labelling.outputs import Outputs
+from la_jax.labelling.plan import Plan, Questions, Record
+from la_jax.processing.frames import frame_count, is_video
 from la_jax.processing.images import Frame
 from la_jax.processing.tiles import Tiling
-from la_jax.processing.video import frame_count, is_video
 from la_jax.result import Result
 from la_jax.source import stamp
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
 
+
 log = logging.getLogger("la_jax")
+
 
 Answers = list[Result | LaJaxError]  # one for each prompt
 

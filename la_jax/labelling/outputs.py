@@ -1,30 +1,37 @@
-"""Everything that a job writes, kept in step with its store."""
+"""Everything that a job writes, kept in step with its journal: lines, drawings and datasets."""
 
 import contextlib
 import hashlib
+import itertools
 import json
 import logging
 import os
+import sys
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
 
 from la_jax.data.fields import listed
 from la_jax.data.formats.coco import write_coco
 from la_jax.data.formats.yolo import YoloExport
-from la_jax.detection.drawings import Drawings
-from la_jax.detection.lines import LinesFile, Stream
-from la_jax.detection.plan import Plan
-from la_jax.detection.questions import Record, filtered
-from la_jax.detection.store import Store
-from la_jax.detection.summary import counted
-from la_jax.errors import ImageError
-from la_jax.files import Ledger, clear_leftovers, is_stream
-from la_jax.processing.frames import frame_name
+from la_jax.drawing import Mark, annotate
+from la_jax.errors import ImageError, OutputError
+from la_jax.files import Journal, Ledger, cannot_write, clear_leftovers, is_stream, read_journal
+from la_jax.files.ledger import same_origin
+from la_jax.labelling.journal import Store
+from la_jax.labelling.plan import InputFile, Plan, Record, filtered
+from la_jax.processing.frames import frame_name, is_video, write_video
 from la_jax.processing.images import Frame
-from la_jax.processing.video import is_video
 
 log = logging.getLogger("la_jax")
+
 
 _LEAST_PAUSE = 30  # seconds between two rewritings of the whole files
 _MOST_SHARE = 0.05  # of the time that is spent on those
@@ -176,3 +183,172 @@ def _report_coco(path: Path, images: int, points: int) -> None:
 
 def _digest(values: list[object] | list[str]) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]
+
+
+class Stream:
+    """Stdout, a pipe or a device. It gets every line once and in order."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._journal = path and Journal(path)
+
+    def write(self, record: Record) -> None:
+        if self._journal:
+            self._journal.append(_line(record))
+            return
+        try:
+            tqdm.write(_line(record), sys.stdout, end="")
+            sys.stdout.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise cannot_write(Path("stdout"), error) from error
+
+    def close(self) -> None:
+        if self._journal:
+            self._journal.close()
+
+
+class LinesFile:
+    """New lines are appended as they come, and `rewrite` puts all in the order of the inputs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._ledger = path, Ledger(path.parent)
+        self._journal: Journal | None = None
+
+    def append(self, record: Record) -> None:
+        """An earlier file is left alone until the first `rewrite`."""
+        if self._journal:
+            self._journal.append(_line(record))
+
+    def rewrite(
+        self, records: Callable[[], Iterable[Record]], note: str, supersedes: Callable[[str], bool]
+    ) -> None:
+        def were_appended(offset: int) -> bool:
+            # A line about an image that has changed since fails this, which only costs a backup.
+            unknown = {
+                _line(r or {})
+                for _, r in read_journal(self.path, offset)
+                if "error" not in (r or {})
+            }
+            return not unknown or not unknown.difference(map(_line, records()))
+
+        with (
+            self._ledger.replacing(self.path, note, supersedes, were_appended) as draft,
+            draft.open("w", encoding="utf-8", newline="") as file,
+        ):
+            file.writelines(map(_line, records()))
+        self.close()
+        self._journal = Journal(self.path)
+
+    def close(self) -> None:
+        if self._journal:
+            self._journal.close()
+
+
+def _line(record: Record) -> str:
+    return json.dumps(record) + "\n"
+
+
+class Drawings:
+    """`paths` has one for each source, all in or below `folder`."""
+
+    def __init__(self, folder: Path, paths: Sequence[Path], classes: Sequence[str]) -> None:
+        self.folder = folder
+        self._ledger, self._paths, self._classes = Ledger(folder), paths, classes
+        for parent, inside in itertools.groupby(
+            sorted(paths, key=lambda p: p.parts[:-1]), lambda p: p.parent
+        ):
+            clear_leftovers(parent, [path.name for path in inside])
+
+    def path(self, source: int, frame: int | None = None) -> Path:
+        """A page gets its number. All of a video's frames are in one file."""
+        path = self._paths[source]
+        return (
+            path if frame is None or is_video(path) else path.with_stem(f"{path.stem}-{frame:06}")
+        )
+
+    def lacks(self, source: int, frame: int | None, note: str) -> bool:
+        path = self.path(source, frame)
+        return self._ledger.note(path) != note or not path.exists()
+
+    def write_image(self, source: int, frame: Frame, record: Record, note: str) -> None:
+        """In the format that its suffix names, or else as PNG."""
+        path, image = self.path(source, frame.number), self._drawn(frame, record).image
+        kind = Image.registered_extensions().get(path.suffix.lower())
+        # Full colour resolution, or JPEG would smear the thin coloured lines.
+        details: dict[str, Any] = {"quality": 92, "subsampling": 0} if kind == "JPEG" else {}
+        with self._ledger.replacing(path, note, same_origin(note)) as draft:
+            try:
+                image.save(draft, kind if kind in Image.SAVE else "PNG", **details)
+            except ValueError as error:
+                raise OutputError(f"Cannot write {path} ({error}): use .png or .jpg.") from error
+
+    def write_video(
+        self,
+        source: int,
+        original: Path,
+        frames: Iterable[tuple[Frame, Record]],
+        every: int,
+        note: str,
+    ) -> None:
+        with self._ledger.replacing(self.path(source), note, same_origin(note)) as draft:
+            write_video(draft, itertools.starmap(self._drawn, frames), original, every)
+        log.info("Wrote %s", self.path(source))
+
+    def _drawn(self, frame: Frame, record: Record) -> Frame:
+        marks = [
+            Mark(np.array(each.get("box") or each["point"]), each["label"], each["score"])
+            for each in (*record["detections"], *record["points"])
+        ]
+        return replace(frame, image=annotate(frame.image, marks, self._classes))
+
+
+def drawing_paths(folder: Path, sources: Sequence[InputFile]) -> list[Path]:
+    """A folder that mirrors that of the inputs."""
+    paths, used = [], set()
+    for source in sources:
+        # Folded, because many file systems take a.png and A.png for the same file.
+        free = next(option for option in _names(source.name) if option.casefold() not in used)
+        used.add(free.casefold())
+        paths.append(folder / free)
+    return paths
+
+
+def _names(name: str) -> Iterator[str]:
+    """Best first. Videos become MP4s, and all images but JPEGs become PNGs."""
+    suffix = Path(name).suffix
+    if suffix.lower() in (".jpg", ".jpeg", ".png", ".mp4"):
+        name = name.removesuffix(suffix)
+    else:
+        suffix = ".mp4" if is_video(name) else ".png"
+    yield name + suffix
+    yield from (f"{name}-{number}{suffix}" for number in itertools.count(2))
+
+
+_CLASSES_SHOWN = 8
+
+
+def summary(records: Iterable[Record], seconds: float) -> str:
+    images = failed = cut_short = unanswered = 0
+    found: dict[str, Counter[str]] = {"detections": Counter(), "points": Counter()}
+    for record in records:
+        images, failed = images + 1, failed + ("error" in record)
+        cut_short += record.get("stop_reason") == "length"
+        unanswered += "unanswered" in record
+        for kind, counts in found.items():
+            counts.update(each["label"] for each in record.get(kind, ()))
+    parts = [counted(images, "image", "images"), _by_class(found["detections"], "box", "boxes")]
+    parts += [_by_class(found["points"], "point", "points")] if found["points"] else []
+    parts += [f"{cut_short:,} cut short"] if cut_short else []
+    parts += [f"{unanswered:,} with an unanswered class"] if unanswered else []
+    return f"Done: {', '.join(parts)}, {failed:,} failed, in {seconds:,.1f} s."
+
+
+def _by_class(counts: Counter[str], one: str, several: str) -> str:
+    shown = [f"{count:,} {label[:30]!r}" for label, count in counts.most_common(_CLASSES_SHOWN)]
+    listed = f" ({', '.join(shown + ['...'] * (len(counts) > len(shown)))})" if counts else ""
+    return counted(counts.total(), one, several) + listed
+
+
+def counted(count: int, one: str, several: str) -> str:
+    return f"{count:,} {one if count == 1 else several}"
