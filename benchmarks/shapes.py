@@ -76,7 +76,7 @@ def stages(config: Config, params: Params, patches: int) -> dict[str, tuple[Any,
         "vision": (jitted(programs.encode_image), (params, pixels, Shape((2,), jnp.int32))),
         "image": (jitted(programs.prefill_image), (params, prefix, vectors, number)),
         "query": (jitted(programs.prefill_query), (params, query, cache, number, number, tokens)),
-        "decode": (jitted(programs.decode), (params, method, None, sampling, state, number)),
+        "decode": (jitted(programs.decode), (params, method, None, False, sampling, state, number)),
     }
 
 

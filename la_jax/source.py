@@ -51,8 +51,8 @@ def was_edited_since(stored: object) -> bool:
 
 def functions_digest(functions: Iterable[Any]) -> str:
     """Of their syntax, in any order. A function from anywhere else matches none of ours."""
-    found = {repr(_syntax(_definition(getattr(f, "__code__", None)) or repr(f))) for f in functions}
-    return _syntax_digest(sorted(found))
+    codes = {getattr(function, "__code__", None) for function in functions}
+    return _syntax_digest(sorted(repr(_syntax(_definition(code) or repr(code))) for code in codes))
 
 
 def bytes_digest() -> str | None:
@@ -87,13 +87,12 @@ def _tree(path: Path) -> ast.Module:
     return ast.parse(_AS_IMPORTED[path])
 
 
-@cache
 def _definition(code: Any) -> ast.AST | None:
+    """Of a function at the top of one of our files."""
     if code is None or (path := Path(code.co_filename)) not in _AS_IMPORTED:
         return None
-    functions = (node for node in ast.walk(_tree(path)) if isinstance(node, ast.FunctionDef))
-    starts = {min(each.lineno for each in (f, *f.decorator_list)): f for f in functions}
-    return starts.get(code.co_firstlineno)
+    functions = (node for node in _tree(path).body if isinstance(node, ast.FunctionDef))
+    return next((node for node in functions if node.name == code.co_qualname), None)
 
 
 def _syntax_digest(nodes: Iterable[object]) -> str:

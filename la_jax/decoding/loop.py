@@ -28,11 +28,13 @@ def advance(
     sampling: Sampling,
     state: State,
     max_steps: ArrayLike,
+    fell_back: bool | None = None,
 ) -> State:
     """Step until an answer finishes, the cache is full, or `max_steps` are taken.
 
     In a batch, every field of `sampling` and `state` has a leading axis. Finished answers stay
-    as they are.
+    as they are. A single answer takes token steps after a fallback. Given `fell_back`, it takes
+    only the steps that are due now, so that the other kind need not be compiled.
     """
     running = state.running
 
@@ -49,14 +51,18 @@ def advance(
         each = partial(jax.vmap(one) if running.ndim else one, sampling)
         return lax.while_loop(condition, lambda carry: (each(carry[0]), carry[1] + 1), carry)
 
-    def in_turns(carry: Carry) -> Carry:
-        carry = repeat(step_of(method.mode), lambda c: goes_on(c) & ~_fell_back(c[0]), carry)
+    def blocks(carry: Carry) -> Carry:
+        return repeat(step_of(method.mode), lambda c: goes_on(c) & ~_fell_back(c[0]), carry)
+
+    def tokens(carry: Carry) -> Carry:
         return repeat(steps.token_step, lambda c: goes_on(c) & _fell_back(c[0]), carry)
 
     start = state, jnp.int32(0)
     if running.ndim or not _has_shortcut(method.mode):
         return repeat(step_of(method.mode), goes_on, start)[0]
-    return lax.while_loop(goes_on, in_turns, start)[0]
+    if fell_back is None:
+        return lax.while_loop(goes_on, lambda carry: tokens(blocks(carry)), start)[0]
+    return (tokens if fell_back else blocks)(start)[0]
 
 
 def take_step(
@@ -75,7 +81,12 @@ def step_of(mode: Mode) -> steps.Step:
 
 def next_step(mode: Mode, state: State) -> steps.Step:
     """The step that `advance` takes from this state of a single answer."""
-    return steps.token_step if _has_shortcut(mode) and _fell_back(state) else step_of(mode)
+    return steps.token_step if has_fallen_back(mode, state) else step_of(mode)
+
+
+def has_fallen_back(mode: Mode, state: State) -> bool:
+    """Whether this is a single answer, on the host, that a token step takes further."""
+    return not state.length.ndim and _has_shortcut(mode) and bool(_fell_back(state))
 
 
 def has_room(state: State) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from la_jax.config import Config, Options, check_count
+from la_jax.decoding.loop import has_fallen_back
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import STEP_SLOTS, Method, State, Stop
 from la_jax.model.qwen2 import empty_cache
@@ -83,15 +84,20 @@ class Batch(Generic[Owner]):
         Those that have finished leave the batch.
         """
         assert self.state is not None
-        began, engine, before = time.perf_counter(), self._engine, np.array(self.state.steps)
+        began, engine = time.perf_counter(), self._engine
+        before = jax.tree.map(np.array, self.state.updated(cache=(), record=(), guard=None))
         if self._spread:
             mesh, params = engine.mesh, engine.params_on_mesh
         else:
             mesh, params = None, engine.params_on(self.state.length.device)
-        arguments = self._sampling(), self.state, np.int32(1 if by_steps else self._steps)
+        fell_back, steps = (
+            has_fallen_back(self._method.mode, before),
+            1 if by_steps else self._steps,
+        )
+        arguments = fell_back, self._sampling(), self.state, np.int32(steps)
         self.state = programs.decode(engine.definition, params, self._method, mesh, *arguments)
         seen = jax.tree.map(np.array, self.state.updated(cache=(), guard=None))  # copies
-        step_seconds = (time.perf_counter() - began) / max((seen.steps - before).max(), 1)
+        step_seconds = (time.perf_counter() - began) / max((seen.steps - before.steps).max(), 1)
         self._steps = int(np.clip(_CHUNK_SECONDS / step_seconds, 1, _MOST_STEPS))
 
         states = {entry: _entry(seen, entry) for entry in self.owners}

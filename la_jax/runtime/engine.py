@@ -280,7 +280,7 @@ class Engine:
             cache = programs.with_slots(scene._cache, slots)
             state = self.first_state(prompt_ids, cache, "", options)
             params = self.params_on(scene._image_tokens.device)
-            arguments = params, method, None, Sampling.of(options), state, np.int32(1)
+            arguments = params, method, None, False, Sampling.of(options), state, np.int32(1)
             self.definition.compile(programs.decode, *arguments)
 
     def to_result(

@@ -91,12 +91,15 @@ def force(
     return forcing.force(bound, method, sampling, state, starts, inputs, room)
 
 
-@program(static=["method", "mesh"], donated=["state"], result_like=lambda *each: each[-2])
+@program(
+    static=["method", "mesh", "fell_back"], donated=["state"], result_like=lambda *each: each[-2]
+)
 def decode(
     model: LocateAnything,
     params: Params,
     method: Method,
     mesh: Mesh | None,
+    fell_back: bool,
     sampling: Sampling,
     state: State,
     max_steps: ArrayLike,
@@ -104,7 +107,7 @@ def decode(
     """Advance one answer or a batch. With a mesh, each device loops over its own answers."""
 
     def advance(params: Params, sampling: Sampling, state: State, max_steps: ArrayLike) -> State:
-        return loop.advance(model, params, method, sampling, state, max_steps)
+        return loop.advance(model, params, method, sampling, state, max_steps, fell_back)
 
     if mesh is None:
         return advance(params, sampling, state, max_steps)

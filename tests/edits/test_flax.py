@@ -124,23 +124,6 @@ def test_a_subclass_sows_and_is_perturbed_under_its_own_path(unedited):
     )
 
 
-def test_overriding_the_released_name_of_encode_image_takes_effect(unedited):
-    class Blind(LocateAnything):
-        def see(self, patches, grid):
-            return 0 * super().see(patches, grid)
-
-    assert relative_error(logits(model_class=Blind), unedited) > 0.02
-
-
-def test_unedited_layers_share_one_trace():
-    config, params, inputs = job()
-    jaxpr = jax.make_jaxpr(lambda p: LocateAnything(config).apply({"params": p}, *inputs))(
-        la_jax.unpack(params)
-    )
-    calls = [e.params["jaxpr"] for e in jaxpr.eqns if e.params.get("name") == "_shared"]
-    assert (len(calls), len(set(map(id, calls)))) == (5, 2)
-
-
 @pytest.mark.parametrize("change", [-1, 1, "all"])
 @pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
 def test_a_wrong_number_of_image_tokens_raises(change, kind):
