@@ -44,7 +44,7 @@ def report(name: str, args: argparse.Namespace) -> bool:
         to_patches(to_pixels(Image.new("RGB", args.image), config.vision), config.vision)[0]
     )
     stages = shapes.stages(config, params, patches)
-    slots = stages["decode"][1][4].slots
+    slots = stages["decode"][1][-2].slots
     size = max(size_that_fits(config, slots, target.usable - weights), 1)
     print(
         f"{name}: {describe(config, (device,))}, with {target.usable / 1e9:.2f} GB for JAX. "
@@ -104,10 +104,10 @@ def _stages(
     yield "vision", Stage(*stages["vision"], waiting)
     yield "image", Stage(*stages["image"], waiting)
     yield "query", Stage(*stages["query"], waiting + cache)  # and the scene
-    program, (*fixed, state, steps) = stages["decode"]
-    yield "step", Stage(program, (*fixed, state, steps), weights + cache)
-    batch = jax.tree.map(lambda x: shapes.Shape((size, *x.shape), x.dtype), state)
-    yield "batch", Stage(program, (*fixed, batch, steps), weights + cache)
+    program, (*fixed, sampling, state, steps) = stages["decode"]
+    yield "step", Stage(program, (*fixed, sampling, state, steps), weights + cache)
+    batch = jax.tree.map(lambda x: shapes.Shape((size, *x.shape), x.dtype), (sampling, state))
+    yield "batch", Stage(program, (*fixed, *batch, steps), weights + cache)
 
 
 def _measured(stage: Stage, device: jax.Device) -> tuple[int, int, int]:
