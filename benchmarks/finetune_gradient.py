@@ -20,15 +20,11 @@ from benchmarks.tables import print_table
 from la_jax.config import Precision
 from la_jax.data.images import check_images
 from la_jax.loading import open_model
+from la_jax.runs.processes import Team
 from la_jax.training import Recipe, read_training_set
-from la_jax.training.batches import Loader
-from la_jax.training.folder import RunFolder
-from la_jax.training.learner import Gradient
-from la_jax.training.micro_batches import micro_batches
-from la_jax.training.placement import Placement
-from la_jax.training.sequence import NO_TARGET
-from la_jax.training.state import TrainingState
-from la_jax.training.team import Team
+from la_jax.training.data import Loader
+from la_jax.training.sharding import Placement
+from la_jax.training.step import Gradient, TrainingState
 
 BOUND = 0.01
 RATES = 2e-8, 2e-7, 2e-6, 2e-5
@@ -38,17 +34,15 @@ class Problem:
     """The default recipe before its first step, on one example."""
 
     def __init__(self, model: str, precision: Precision, annotations: Path) -> None:
-        base, self._config, devices = open_model(model, None, None, precision, None, "cpu")
+        base, config, devices = open_model(model, None, None, precision, None, "cpu")
         recipe, dataset = Recipe(batch_size=1), read_training_set(annotations)
-        folder = RunFolder(annotations.parent, Team())
-        state = TrainingState(base, self._config, recipe, Placement(devices[:1]), folder, 0)
-        loader = Loader(dataset, check_images(dataset), self._config, base.tokenizer, recipe)
+        self.state = TrainingState(base, config, recipe, Placement(devices[:1]))
+        loader = Loader(dataset, check_images(dataset), config, base.tokenizer, recipe)
         with closing(loader.steps(0)) as steps:
-            self.learner, self._examples = state.learner, next(steps)[0]
+            self._examples = next(steps)[0]
 
     def gradient(self) -> Gradient:
-        (batch,) = micro_batches(self.learner.prepared(self._examples), self._config, 1, 1)
-        return self.learner.gradient([batch], int((batch.sequence.targets != NO_TARGET).sum()))
+        return self.state.gradient(self._examples, Team())
 
 
 def main() -> int:
@@ -69,9 +63,9 @@ def main() -> int:
     print(f"The gradient errs by {error:.2%}, and its worst array by {max(errors.values()):.2%}.\n")
 
     # Adam's first step moves each weight by the learning rate, however small its gradient.
-    start, slope, rows = problem.learner.trainable, float(np.abs(_flat(tuned)).sum()), []
+    start, slope, rows = problem.state.trainable, float(np.abs(_flat(tuned)).sum()), []
     for rate in RATES:
-        problem.learner.trainable = jax.tree.map(
+        problem.state.trainable = jax.tree.map(
             lambda x, g, rate=rate: x - rate * np.sign(g), start, tuned.values
         )
         rows.append([rate, f"{-rate * slope:+.3f}", f"{problem.gradient().loss - tuned.loss:+.3f}"])

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from la_jax.cli import signals
+from la_jax.runs import signals
 
 COMMANDS = {
     "detect": "find things in images",
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def script() -> None:
     signals.exit_when_interrupted()  # before the slow imports
-    from la_jax.cli.running import leave
+    from la_jax.cli.console import leave
 
     leave(main())
 

@@ -8,7 +8,7 @@ examples:
 The exit status is 1 if any part fails.
 """
 
-from la_jax.cli import signals
+from la_jax.runs import signals
 
 if __name__ == "__main__":
     signals.exit_when_interrupted()  # before the slow imports
@@ -23,7 +23,7 @@ from PIL import Image
 from la_jax import demo, prompts
 from la_jax.checking.report import Finding, Part, Report
 from la_jax.cli import flags
-from la_jax.cli.running import leave, run
+from la_jax.cli.console import leave, run
 from la_jax.processing.images import read_image
 from la_jax.runtime.settings import limit_threads
 

@@ -8,7 +8,7 @@ examples:
   la-jax convert nvidia/LocateAnything-3B model.orbax
 """
 
-from la_jax.cli import signals
+from la_jax.runs import signals
 
 if __name__ == "__main__":
     signals.exit_when_interrupted()  # before the slow imports
@@ -18,8 +18,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from la_jax.checkpoints import open_checkpoint
+from la_jax.cli.console import leave, run
 from la_jax.cli.flags import count, new_parser
-from la_jax.cli.running import leave, run
 from la_jax.conversion import convert, describe
 from la_jax.conversion.targets import TYPES, check_target
 

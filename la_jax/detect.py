@@ -9,7 +9,7 @@ examples:
 Repeat a command that writes --output, --coco or --yolo to resume it.
 """
 
-from la_jax.cli import signals
+from la_jax.runs import signals
 
 if __name__ == "__main__":
     signals.exit_when_interrupted()  # before the slow imports
@@ -24,17 +24,18 @@ from contextlib import ExitStack, closing
 from itertools import filterfalse
 
 from la_jax.cli import flags
+from la_jax.cli.console import leave, progress, run
 from la_jax.cli.places import add_place_flags, check_distinct, read_places
 from la_jax.cli.questions import add_question_flags, read_questions
-from la_jax.cli.running import leave, progress, run
 from la_jax.detection.job import Job
 from la_jax.detection.plan import Plan
 from la_jax.detection.summary import summary
 from la_jax.errors import LaJaxError, OptionError, install_extra
-from la_jax.files import is_stream, locked
+from la_jax.files import is_stream
 from la_jax.files.paths import public_name
 from la_jax.filters import Filters
 from la_jax.processing.images import Frame
+from la_jax.runs.journal import locked
 
 log = logging.getLogger("la_jax")
 
@@ -71,7 +72,7 @@ def _detect(args: argparse.Namespace) -> int:
         try:
             job.run(progress)
         finally:
-            with signals.saving():
+            with signals.postponed():
                 job.save()
         if plan.annotated and plan.is_one_image:
             log.info("Wrote %s", plan.annotated[0])

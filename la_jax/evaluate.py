@@ -7,29 +7,28 @@
 Repeat a command to resume its run.
 """
 
-from la_jax.cli import signals
+from la_jax.runs import signals
 
 if __name__ == "__main__":
     signals.exit_when_interrupted()  # before the slow imports
 
 import argparse
-import contextlib
-import gc
 import logging
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from la_jax import evaluation
 from la_jax.cli import flags
+from la_jax.cli.console import collecting_garbage_after, leave, progress, run
 from la_jax.cli.datasets import READING_FLAGS, add_dataset_flags, reading_options
 from la_jax.cli.processes import add_process_flags, find_processes, join
-from la_jax.cli.running import leave, progress, run
 from la_jax.evaluation.comparison import RESAMPLES
 from la_jax.evaluation.questions import AskFor, Protocol
+from la_jax.evaluation.run import Selection
 from la_jax.files.paths import public_name
 from la_jax.filters import Filters
 
@@ -37,15 +36,7 @@ log = logging.getLogger("la_jax.evaluate")
 
 # The flags that have a meaning without a model.
 _SHARED_FLAGS = {"annotations", "images", "output", *READING_FLAGS}
-_SCORE_FLAGS = {
-    "predictions",
-    "limit",
-    "subset",
-    "subset_seed",
-    "held_out",
-    *vars(Filters()),
-    *_SHARED_FLAGS,
-}
+_SCORE_FLAGS = {"predictions", *vars(Selection()), *vars(Filters()), *_SHARED_FLAGS}
 _COMPARE_FLAGS = {"compare", "resamples", "seed", *_SHARED_FLAGS}
 
 
@@ -86,15 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--output", metavar="RUN", help="the folder for the answers, the metrics and the report")
     choose = parser.add_mutually_exclusive_group().add_argument
-    choose("--limit", type=flags.count(), metavar="N", help="take only the first N images")
-    choose("--subset", type=flags.count(), metavar="N", help="take only N images, drawn at random")
-    add(
-        "--subset-seed",
-        type=flags.count(0),
-        default=0,
-        metavar="N",
-        help="for that draw (default: %(default)s)",
-    )
+    choose("--limit", **_number(), help="take only the first N images")
+    choose("--subset", **_number(), help="take only N images, drawn at random")
+    add("--subset-seed", **_number(0), default=0, help="for that draw (default: %(default)s)")
     add(
         "--held-out",
         nargs="?",
@@ -111,12 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         help="ask each image for all classes, as detect would, for those that it was checked for, "
         "or for those present in it, as the paper does (default: all; on LVIS, checked)",
     )
-    add(
-        "--classes-per-query",
-        type=flags.count(),
-        metavar="N",
-        help=flags.GROUP_HELP,
-    )
+    add("--classes-per-query", **_number(), help=flags.GROUP_HELP)
     add(
         "--protocol",
         choices=get_args(Protocol),
@@ -137,14 +117,12 @@ def _parser() -> argparse.ArgumentParser:
         help="score detect's lines, COCO results, the paper's JSONL or a run's",
     )
     add("--compare", nargs=2, metavar="RUN", help="give the second run's metrics minus the first's")
-    add(
-        "--resamples",
-        type=flags.count(),
-        default=RESAMPLES,
-        metavar="N",
-        help="for the comparison's bootstrap (default: %(default)s)",
-    )
+    add("--resamples", **_number(), default=RESAMPLES, help="for --compare (default: %(default)s)")
     return parser
+
+
+def _number(least: int = 1) -> dict[str, Any]:
+    return {"type": flags.count(least), "metavar": "N"}
 
 
 def _cited(words: Sequence[str]) -> str:
@@ -181,23 +159,11 @@ def _evaluate(args: argparse.Namespace) -> None:
     job.answer(locator, batch_size=args.batch_size, progress=bar, processes=processes)
     processes.leave()
     if first:
-        with _no_collections():
+        with collecting_garbage_after(0):  # scoring keeps millions of objects
             _show(job.finish(), Path(args.output) / "report.html")
 
 
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Scoring keeps millions of objects, and each search for cycles would visit them all."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_no_collections()
+@collecting_garbage_after(0)
 def _score(args: argparse.Namespace) -> None:
     dataset = _dataset(args, args.annotations or args.predictions)
     options = _selection(args) | flags.filter_options(args)
@@ -224,7 +190,7 @@ def _dataset(args: argparse.Namespace, annotations: str) -> evaluation.Dataset:
 
 
 def _selection(args: argparse.Namespace) -> dict[str, Any]:
-    chosen = {name: getattr(args, name) for name in ("limit", "subset", "subset_seed")}
+    chosen = {name: getattr(args, name) for name in vars(Selection())}
     return chosen | {"held_out": args.model if args.held_out == "" else args.held_out}
 
 

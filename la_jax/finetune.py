@@ -7,7 +7,7 @@
 Ctrl-C and SIGTERM save the run. Repeat a command to resume it.
 """
 
-from la_jax.cli import signals
+from la_jax.runs import signals
 
 if __name__ == "__main__":
     signals.exit_when_interrupted()  # before the slow imports
@@ -23,14 +23,14 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 from la_jax.cli import flags
+from la_jax.cli.console import leave, progress, run
 from la_jax.cli.datasets import add_dataset_flags, reading_options
 from la_jax.cli.processes import add_process_flags, find_processes, join
-from la_jax.cli.running import leave, progress, run
 from la_jax.config import Template
 from la_jax.runtime.settings import limit_threads
 from la_jax.training import Recipe, read_training_set, train
 from la_jax.training.recipe import Method
-from la_jax.training.running import SAVE_EVERY
+from la_jax.training.start import SAVE_EVERY
 
 _LINGERING = 2  # seconds
 
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if status and (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
         # A plain exit waits for the others, which may be waiting for this one. And JAX aborts
         # those that outlive the first.
-        time.sleep(_LINGERING if jax.process_index() == 0 else 0)
+        time.sleep(_LINGERING if find_processes(args).index == 0 else 0)
         os._exit(status)
     return status
 

@@ -7,7 +7,7 @@ import argparse
 import sys
 from importlib.util import find_spec
 
-from la_jax.cli.running import run
+from la_jax.cli.console import run
 from la_jax.errors import CheckpointError, LaJaxError
 from la_jax.formats import Format
 from la_jax.processing.folders import find_images

@@ -18,10 +18,10 @@ from la_jax.model.composite import LocateAnything
 from la_jax.ops import cudnn
 from la_jax.ops.devices import choose_backends, describe
 from la_jax.runtime.definition import Definition
-from la_jax.training import learner
-from la_jax.training.objective import Batch
-from la_jax.training.placement import BY_EXAMPLE, Placement
+from la_jax.training import step
+from la_jax.training.data import TrainingBatch
 from la_jax.training.sequence import TrainingSequence
+from la_jax.training.sharding import BY_EXAMPLE, Placement
 
 LIMIT = 16 * 10**9
 PATCHES, TOKENS = 1024, 384  # with four boxes
@@ -42,17 +42,17 @@ def report(name: str, args: argparse.Namespace) -> bool:
         sharding = NamedSharding(placement.mesh, BY_EXAMPLE)
         return jax.ShapeDtypeStruct((count, *shape), dtype, sharding=sharding)
 
-    shapes = learner.state_shapes({entry.path: entry.shape for entry in tensor_table(config)})
+    shapes = step.state_shapes({entry.path: entry.shape for entry in tensor_table(config)})
     weights, optimizer = jax.tree.map(lambda x: shaped(*x.shape, dtype=x.dtype), shapes)
     sequence = TrainingSequence(each(TOKENS), each(TOKENS), each(TOKENS, 3), each(TOKENS))
     patches = each(PATCHES, 3 * config.vision.patch_size**2, dtype=np.float32)
-    batch = Batch(patches, each(2), sequence)
+    batch = TrainingBatch(patches, each(2), sequence)
 
-    gradient = Definition.of(LocateAnything(config)).jitted(learner.step_gradient)
+    gradient = Definition.of(LocateAnything(config)).jitted(step.step_gradient)
     state, summed = _on_a_device((weights, optimizer)), _on_a_device(weights)
     programs = {
         "gradient": gradient.lower(placement, False, {}, weights, batch, shaped()),
-        "update": learner.update.lower(weights, optimizer, weights, *[shaped()] * 3),
+        "update": step.update.lower(weights, optimizer, weights, *[shaped()] * 3),
     }
     print(
         f"{name}: {describe(config, placement.devices)}. Each holds {state / 1e9:.2f} GB of "

@@ -9,7 +9,7 @@ import jax
 
 from la_jax import __version__, edits
 from la_jax.config import Config, precision_of
-from la_jax.files.sizes import in_bytes
+from la_jax.files import in_bytes
 from la_jax.formats import Format
 from la_jax.locator import Locator
 from la_jax.ops.weights import Packed

@@ -13,7 +13,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from la_jax.checkpoints.settings import GROUP_KEY, Fields
 from la_jax.config import CLASSES_PER_QUERY
 from la_jax.errors import CheckpointError
 from la_jax.formats import Format, Tensor
+from la_jax.runs.identity import UNRECORDED
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ LORA_A, LORA_B = "/lora_a", "/lora_b"
 Opener = Callable[..., Checkpoint]  # from a model's name, its `mmproj` and an adapter's `base`
 
 
-class Split(NamedTuple):
+class RecordedSplit(NamedTuple):
     held_out: list[str]
     trained_on: list[str]
 
@@ -78,9 +79,7 @@ def read(named: Path, folder: Path, open_base: Opener) -> Checkpoint:
     # An adapter's halves are at most two squares of its weight's longer side.
     most = sum(math.prod(t.shape) + 2 * max(t.shape) ** 2 for t in base.tensors.values())
     tuned = _laid_over(base, restore(weights, most), record.number("lora_scale"), weights)
-    tuned = tuned.asked_in_groups_of(
-        record.section("identity", {}).count(GROUP_KEY, CLASSES_PER_QUERY)
-    )
+    tuned = tuned.asked_in_groups_of(record.section("identity").count(GROUP_KEY, CLASSES_PER_QUERY))
     layout = f"fine-tuned run (step {max(saved)}) over {base.layout}"
     return replace(
         tuned,
@@ -105,10 +104,10 @@ def better_step(folder: Path) -> int | None:
     return steps[1] if steps == [setback.get("step"), setback.get("best")] else None
 
 
-def read_split(folder: Path) -> Split:
+def read_split(folder: Path) -> RecordedSplit:
     """Empty for a run that has recorded none."""
     record = Fields.from_json(folder / SPLIT) if (folder / SPLIT).exists() else Fields(folder, {})
-    return Split(*(record.items(name, str, []) for name in Split._fields))
+    return RecordedSplit(*(record.items(name, str, []) for name in RecordedSplit._fields))
 
 
 def trained_on(files: Iterable[Path]) -> frozenset[str]:
@@ -118,7 +117,15 @@ def trained_on(files: Iterable[Path]) -> frozenset[str]:
 
 
 def read_record(folder: Path) -> Fields:
-    return read_marker(folder / MARKER, FORMAT, VERSION)
+    marker = read_marker(folder / MARKER, FORMAT, VERSION)
+    return Fields(marker.source, upgrade(marker.values))
+
+
+def upgrade(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A finetune.json of any version with today's fields."""
+    identity = record.get("identity") or {}
+    added = {"visual_prompts": 0.0, "mends_digest": UNRECORDED, "images_digest": UNRECORDED}
+    return {**record, "identity": added | identity if isinstance(identity, dict) else identity}
 
 
 def saved_steps(folder: Path, kind: str = CHECKPOINTS) -> dict[int, Path]:

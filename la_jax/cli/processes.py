@@ -2,9 +2,11 @@
 
 import argparse
 import logging
+import os
 
 from la_jax.cli import flags
-from la_jax.evaluation.processes import START_TIMEOUT, Processes
+from la_jax.errors import LaJaxError
+from la_jax.runs.processes import START_TIMEOUT, Processes
 from la_jax.runtime.settings import limit_threads
 
 log = logging.getLogger("la_jax")
@@ -34,5 +36,9 @@ def join(processes: Processes, args: argparse.Namespace, share_arrays: bool = Fa
     if processes.count > 1:
         limit_threads(args.threads)  # before joining imports JAX
         place = processes.index, processes.count, processes.coordinator
-        log.info("Process %d of %d: meeting at %s.", *place)
-        processes.join(share_arrays=share_arrays, timeout=args.start_timeout)
+        log.info("Process %d of %d: connecting at %s.", *place)
+        try:
+            processes.join(share_arrays=share_arrays, timeout=args.start_timeout)
+        except LaJaxError as error:
+            log.error("%s", error)
+            os._exit(1)  # a plain exit has JAX complain at length of those that are missing

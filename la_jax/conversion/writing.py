@@ -15,8 +15,9 @@ from la_jax.conversion import huggingface, locate_cpp, orbax, peft
 from la_jax.conversion.stream import Stream
 from la_jax.conversion.targets import check_target
 from la_jax.errors import OutputError
-from la_jax.files import atomic, clear_leftovers, free_name, in_bytes, locked
+from la_jax.files import atomic, clear_leftovers, free_name, in_bytes
 from la_jax.formats import FLOAT_TYPES, Format
+from la_jax.runs.journal import locked
 from la_jax.runtime.settings import cores
 
 log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from typing import Any
 
 from PIL import Image
 
-from la_jax.files import Ledger, clear_leftovers
-from la_jax.files.ledger import same_origin, set_aside
+from la_jax.files import clear_leftovers
 from la_jax.processing.images import Frame
+from la_jax.runs.ledger import Ledger, same_origin, set_aside
 
 _COPIED = {"JPEG": (".jpg", ".jpeg"), "PNG": (".png",)}
 _HEADER = (

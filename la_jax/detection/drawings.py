@@ -14,10 +14,10 @@ from la_jax.detection.questions import Record
 from la_jax.detection.sources import Source
 from la_jax.drawing.annotate import Mark, annotate
 from la_jax.errors import OutputError
-from la_jax.files import Ledger, clear_leftovers
-from la_jax.files.ledger import same_origin
+from la_jax.files import clear_leftovers
 from la_jax.processing.images import Frame
 from la_jax.processing.video import is_video, write_video
+from la_jax.runs.ledger import Ledger, same_origin
 
 log = logging.getLogger("la_jax")
 

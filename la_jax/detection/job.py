@@ -19,12 +19,12 @@ from la_jax.detection.plan import Plan
 from la_jax.detection.questions import Questions, Record
 from la_jax.detection.store import Store, journal_version
 from la_jax.errors import CheckpointError, ImageError, LaJaxError
-from la_jax.files import Ledger
 from la_jax.files.writing import name_beside
 from la_jax.processing.images import Frame
 from la_jax.processing.tiles import Tiling
 from la_jax.processing.video import frame_count, is_video
 from la_jax.result import Result
+from la_jax.runs.ledger import Ledger
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator

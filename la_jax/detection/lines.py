@@ -8,7 +8,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from la_jax.detection.questions import Record
-from la_jax.files import Journal, Ledger, cannot_write, read_journal
+from la_jax.files import cannot_write
+from la_jax.runs.journal import Journal, read_journal
+from la_jax.runs.ledger import Ledger
 
 
 class Stream:

@@ -19,10 +19,11 @@ from la_jax.detection.questions import Record, filtered
 from la_jax.detection.store import Store
 from la_jax.detection.summary import counted
 from la_jax.errors import ImageError
-from la_jax.files import Ledger, clear_leftovers, is_stream
+from la_jax.files import clear_leftovers, is_stream
 from la_jax.processing.frames import frame_name
 from la_jax.processing.images import Frame
 from la_jax.processing.video import is_video
+from la_jax.runs.ledger import Ledger
 
 log = logging.getLogger("la_jax")
 

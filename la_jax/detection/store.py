@@ -19,9 +19,10 @@ from typing import Any
 from la_jax.detection.questions import Record
 from la_jax.detection.sources import Source, relative_to
 from la_jax.errors import OutputError
-from la_jax.files import Journal, atomic, read_journal
+from la_jax.files import atomic
 from la_jax.files.digests import file_digest, file_status
 from la_jax.prompts import label_key
+from la_jax.runs.journal import Journal, read_journal
 
 VERSION = 2
 

@@ -4,8 +4,8 @@ from la_jax.data.dataset import Dataset, Sample, Target
 from la_jax.data.readers import read_dataset
 from la_jax.evaluation.comparison import Comparison, compare
 from la_jax.evaluation.evaluation import Evaluation
-from la_jax.evaluation.processes import Processes
 from la_jax.evaluation.run import Run, evaluate, score
+from la_jax.runs.processes import Processes
 
 __all__ = [
     "Comparison",

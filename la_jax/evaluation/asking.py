@@ -15,9 +15,9 @@ from PIL import Image
 from la_jax.data.dataset import Dataset, Sample
 from la_jax.data.images import Framed, load_image
 from la_jax.errors import ImageError, LaJaxError
-from la_jax.evaluation.outcomes import Answer, Outcome, Prediction
-from la_jax.evaluation.paper_parser import parse_like_paper
-from la_jax.evaluation.questions import Question, Settings, questions
+from la_jax.evaluation.outcomes import Outcome, Prediction, RawAnswer
+from la_jax.evaluation.questions import SampleQuestion, Settings, questions
+from la_jax.evaluation.scorers.paper import parse_like_paper
 from la_jax.files.digests import file_digest
 from la_jax.prompts import Query
 from la_jax.result import Result
@@ -31,14 +31,14 @@ class _Open:
     """A sample whose questions are on their way through the model."""
 
     position: int
-    questions: deque[Question] = field(default_factory=deque)
+    questions: deque[SampleQuestion] = field(default_factory=deque)
     size: tuple[int, int] = (0, 0)
     notes: tuple[str, ...] = ()
     picture_bytes: int = 0
     image_digest: str = ""
     error: str = ""
     predictions: list[Prediction] = field(default_factory=list)
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[RawAnswer] = field(default_factory=list)
     unanswered: list[str] = field(default_factory=list)
 
     def take(self, result: Result | LaJaxError, settings: Settings) -> None:
@@ -46,7 +46,7 @@ class _Open:
         if isinstance(result, LaJaxError):
             self.error = str(result)
             return
-        self.answers.append(Answer(question.prompt.text, result.answer, result.stop_reason))
+        self.answers.append(RawAnswer(question.prompt.text, result.answer, result.stop_reason))
         found = _predictions(result, self.size)
         if settings.protocol == "paper" and not settings.tiling:  # whose text is in tiles' frames
             found = _reparsed(result.answer, self.size, found)

@@ -2,7 +2,6 @@
 
 import platform
 import re
-from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from la_jax import __version__, demo
 from la_jax.config import precision_of
 from la_jax.data.dataset import Dataset
-from la_jax.evaluation.selection import Selection
 from la_jax.files.paths import public_name, without_folders
 
 if TYPE_CHECKING:
@@ -20,14 +18,15 @@ if TYPE_CHECKING:
 Citation = dict[str, Any]
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "pillow", "tokenizers", "hotcoco", "pycocotools")
-_SETUP = ("versions", "precision", "device")
+SETUP = ("versions", "precision", "device")
 
 
 def cite(
-    command: str | None, dataset: Dataset, selection: Selection, locator: "Locator | None" = None
+    command: str | None, dataset: Dataset, images: str, locator: "Locator | None" = None
 ) -> Citation:
-    """`command` is None for a call from Python, and `locator` for predictions made elsewhere."""
-    citation: Citation = {"command": command and without_folders(command), "images": str(selection)}
+    """`images` says which were taken. `command` is None for a call from Python, and `locator` for
+    predictions made elsewhere."""
+    citation: Citation = {"command": command and without_folders(command), "images": images}
     citation |= {"mends_digest": digest} if (digest := dataset._mends_digest) else {}
     if locator is not None:
         arithmetic, _, device = locator.backend.partition(" on ")  # such as "float32 on cpu"
@@ -48,17 +47,12 @@ def model_name(locator: "Locator") -> str:
     return public_name(first if first.suffix == ".gguf" else first.parent)
 
 
-def earlier_setups(record: Mapping[str, Any], now: Citation) -> list[Citation]:
-    """The other versions and devices that gave some answers of the run that `record` describes."""
-    before = record.get("citation")
-    before = before if isinstance(before, dict) else {}  # the first release kept none
+def earlier_setups(before: Citation, now: Citation) -> list[Citation]:
+    """The other versions and devices that gave some answers of the run that `before` cites."""
+    last, current = ({name: each[name] for name in SETUP} for each in (before, now))
     older = before.get("earlier")
-    setups = [*(older if isinstance(older, list) else ()), _setup(before)]
-    return [setup for at, setup in enumerate(setups) if setup not in (_setup(now), *setups[:at])]
-
-
-def _setup(citation: Citation) -> Citation:
-    return {name: citation.get(name, "not recorded") for name in _SETUP}
+    setups = [*(older if isinstance(older, list) else ()), last]
+    return [setup for at, setup in enumerate(setups) if setup not in (current, *setups[:at])]
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Whether two runs differ by more than chance: a paired bootstrap over the images."""
+"""Two runs side by side: a paired bootstrap of their metrics, and the images that changed."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,25 +10,29 @@ from typing import Any
 import numpy as np
 
 from la_jax.config import check_count
-from la_jax.data.dataset import Dataset
+from la_jax.data.dataset import Box, Dataset
 from la_jax.data.readers.fields import listed
 from la_jax.errors import DatasetError
-from la_jax.evaluation.changes import RUNS, changed_images, swapped_images
+from la_jax.evaluation.diagnosis import MISTAKES, Judgement, judge
 from la_jax.evaluation.evaluation import Evaluation
-from la_jax.evaluation.folder import RunFolder
+from la_jax.evaluation.folder import EvaluationFolder
 from la_jax.evaluation.outcomes import VERSION
-from la_jax.evaluation.report.pages import render_comparison
+from la_jax.evaluation.report import render_comparison
 from la_jax.evaluation.run import Progress
-from la_jax.evaluation.scorers.matching import Weights
+from la_jax.evaluation.scorers.matching import Weights, overlaps
 from la_jax.evaluation.scores import Scores
 from la_jax.evaluation.tables import Table, notes_as_text
-from la_jax.files import Ledger
 from la_jax.files.paths import public_name
 from la_jax.filters import Filters
+from la_jax.runs.ledger import Ledger
 
 RESAMPLES = 1000
 CHANGES_PRINTED = 10
 FEWEST_IMAGES = 6  # five that all get better do so by chance once in sixteen times
+
+RUNS = ("first", "second")
+MOST_CHANGES = 24
+_LEAST_MOVE = 0.005  # in IoU
 
 
 @dataclass(frozen=True)
@@ -51,17 +55,7 @@ class Comparison:
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write comparison.json, and comparison.html, which draws the images that changed."""
-        names = (
-            "figures",
-            "pictures",
-            "resamples",
-            "changed",
-            "notes",
-            "runs",
-            "settings",
-            "can_be_clear",
-        )
-        content = {"version": VERSION} | {name: getattr(self, name) for name in names}
+        content = {"version": VERSION} | {k: v for k, v in vars(self).items() if k != "_page"}
         ledger = Ledger(Path(folder))
         ledger.write_text(ledger.folder / "comparison.json", json.dumps(content, indent=1) + "\n")
         if self._page:
@@ -185,7 +179,7 @@ def _intervals(
 def _opened(run: Evaluation | str | PathLike[str], dataset: Dataset | None) -> Evaluation:
     if isinstance(run, Evaluation):
         return run
-    folder = RunFolder(run)
+    folder = EvaluationFolder(run)
     record = folder.record()
     dataset = folder.dataset() if dataset is None else dataset
     if dataset is None or dataset.digest != record["identity"].get("set"):
@@ -198,9 +192,9 @@ def _opened(run: Evaluation | str | PathLike[str], dataset: Dataset | None) -> E
     return Evaluation(
         part,
         [outcomes[position] for position in sorted(outcomes)],
-        source=str(record.get("source", "")),
+        source=str(record["source"]),
         citation={"identity": record["identity"]},
-    ).filtered(Filters(**record.get("filters", {})))
+    ).filtered(Filters(**record["filters"]))
 
 
 def _names(given: Sequence[object], runs: Sequence[Evaluation]) -> tuple[str, ...]:
@@ -241,10 +235,15 @@ def _objections(one: Scores, other: Scores, settings: Mapping[str, Any]) -> Iter
             f"No difference counts as clear: the first run asked for {asked[0]} classes and the "
             f"second for {asked[1]}, so they had different tasks. Give both the same --ask-for."
         )
-    if swapped := list(map(public_name, swapped_images(one, other))):
+    swapped = {
+        sample.file_name: public_name(sample.file_name)
+        for sample, *both in zip(one.dataset.samples, one.outcomes, other.outcomes, strict=True)
+        if len({outcome.image_digest for outcome in both} - {""}) > 1
+    }
+    if swapped:
         yield (
             "No difference counts as clear: the runs saw different files under one name "
-            f"({listed(swapped)})."
+            f"({listed(list(swapped.values()))})."
         )
     if len(one.dataset.pictures) < FEWEST_IMAGES:
         yield f"No difference counts as clear on fewer than {FEWEST_IMAGES} images."
@@ -280,3 +279,52 @@ def _paired(*runs: Evaluation) -> list[Scores]:
 def _flat(scores: Scores, weights: Weights) -> dict[tuple[str, str], float]:
     sections = scores.weighted_ap(weights) | scores.own_metrics(weights)
     return {(s, name): value for s, metrics in sections.items() for name, value in metrics.items()}
+
+
+def changed_images(first: Scores, second: Scores) -> list[dict[str, Any]]:
+    """The samples whose mistakes changed most, for better or for worse, and then their boxes' fit.
+
+    Both runs must be on the same samples. `difference` is above 0 if the second has more mistakes.
+    `iou` has each run's mean over the objects that both found, if there are any.
+    """
+    judged = judge(first), judge(second)
+    # Runs, not found or false, samples.
+    mistakes = np.array([[*map(_mistakes, run)] for run in judged]).swapaxes(1, 2)
+    change = mistakes[1] - mistakes[0]
+    size = np.abs(change).sum(axis=0)
+    fits = [
+        np.reshape([(one[at], other[at]) for at in one.keys() & other.keys()], (-1, 2))
+        for one, other in zip(*(map(_fits, run) for run in judged), strict=True)
+    ]
+    moved = np.array([np.abs(np.diff(each)).sum() for each in fits])
+    return [
+        {
+            "id": first.dataset.samples[position].id,
+            "image": public_name(first.dataset.samples[position].file_name),
+            **{
+                run: {"not_found": unfound, "false": false}
+                for run, (unfound, false) in zip(
+                    RUNS, mistakes[..., position].tolist(), strict=True
+                )
+            },
+            "difference": int(change[:, position].sum()),
+            "iou": fits[position].mean(axis=0).tolist() if len(fits[position]) else None,
+        }
+        for position in np.lexsort((-moved, -size))[:MOST_CHANGES].tolist()
+        if size[position] or moved[position] >= _LEAST_MOVE
+    ]
+
+
+def _mistakes(judgement: Judgement) -> tuple[int, int]:
+    """The objects that were not found, and the false predictions."""
+    unfound = sum(each.verdict in ("missed", "nearly") for each in judgement.objects)
+    return unfound, sum(each.verdict in MISTAKES for each in judgement.predictions)
+
+
+def _fits(judgement: Judgement) -> dict[tuple[str, Box], float]:
+    """The IoU with which each object was found."""
+    return {
+        (found.label, found.target.box): overlaps([box], [found.target]).item()
+        for box, _, verdict, at in judgement.predictions
+        if verdict == "right" and box.is_box and at >= 0 and (found := judgement.objects[at])
+    }

@@ -12,17 +12,18 @@ from typing import Any
 from la_jax.data.dataset import BOX_TASKS, CLASS_TASKS, Dataset
 from la_jax.data.readers.fields import Findings, listed
 from la_jax.evaluation import tables
-from la_jax.evaluation.diagnosis.summary import Diagnosis
-from la_jax.evaluation.doubts import doubts
+from la_jax.evaluation.conventions import convention_warnings
+from la_jax.evaluation.diagnosis import Diagnosis
 from la_jax.evaluation.outcomes import VERSION, Outcome
 from la_jax.evaluation.questions import Settings, labels_asked
-from la_jax.evaluation.report.pages import render_report
+from la_jax.evaluation.report import render_report
 from la_jax.evaluation.scorers.matching import xywh
 from la_jax.evaluation.scores import Scores, Sections
-from la_jax.files import Ledger, clear_leftovers
+from la_jax.files import clear_leftovers
 from la_jax.files.paths import public_name, without_folders
 from la_jax.filters import Filters
 from la_jax.prompts import label_key
+from la_jax.runs.ledger import Ledger
 
 SAVED_FILES = ("metrics.json", "results.json", "report.html")
 
@@ -81,7 +82,7 @@ class Evaluation:
             ],
             "notes": [
                 without_folders(note)
-                for note in (*self._doubts, *self._caveats(), *self._assumptions())
+                for note in (*self._convention_warnings, *self._caveats(), *self._assumptions())
             ],
         }
 
@@ -131,11 +132,11 @@ class Evaluation:
         return Diagnosis(self._scores)
 
     @cached_property
-    def _doubts(self) -> list[str]:
+    def _convention_warnings(self) -> list[str]:
         """Our own answers are in the annotations' terms, whatever their faults."""
         if self.settings is not None:
             return []
-        return doubts(self.dataset, self.outcomes, self._diagnosis.confusion)
+        return convention_warnings(self.dataset, self.outcomes, self._diagnosis.confusion)
 
     def _groups(self, whole: Sections) -> dict[str, Sections]:
         """The paper scores each `task_name` and `dataset_name` apart."""

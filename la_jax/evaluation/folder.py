@@ -1,44 +1,45 @@
-"""An evaluation's folder: its settings and its answers so far, safe against interruption."""
+"""An evaluation's folder: its settings and its answers so far, and whether they still hold."""
 
 import contextlib
 import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache, cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from la_jax import demo
-from la_jax.data.dataset import Dataset, Id
+from la_jax.data.dataset import Dataset, Id, Sample
+from la_jax.data.finding import Finder, find_files, parts_of
+from la_jax.data.images import turned_otherwise
 from la_jax.data.readers import fields, read_dataset
+from la_jax.data.readers.fields import listed
 from la_jax.errors import DatasetError, OutputError
-from la_jax.evaluation.citation import Citation
+from la_jax.evaluation.citation import SETUP, Citation
 from la_jax.evaluation.outcomes import VERSION, Outcome, check_version
-from la_jax.files import Journal, check_writable, clear_leftovers, locked, read_journal, write_text
-from la_jax.files.ledger import set_aside
+from la_jax.files import check_writable, clear_leftovers, write_text
+from la_jax.files.digests import file_digest
 from la_jax.files.paths import found_from, seen_from
 from la_jax.filters import Filters
+from la_jax.runs.identity import UNRECORDED, Identity, check_same_run
+from la_jax.runs.journal import Journal, locked, read_journal
+from la_jax.runs.ledger import set_aside
 
 log = logging.getLogger("la_jax.evaluation")
 
-Identity = Mapping[str, Any]  # all that decides the answers: dataset, model and settings
+
 Stored = Iterable[tuple[int, Outcome]]  # each with the position of its sample
 
-# How to report a change in the fields that are digests, whose values would tell nobody anything.
-_DIGESTS = {
-    "set": "another dataset",
-    "model": "another model",
-    "mends_digest": "other rotations of boxes or images",
-    "images_digest": "other images",
-}
 _PLACES = {"images", "class_names"}  # among a dataset's options
+# An identity leaves these out when they are off. Each is known once the field beside it is.
 _OPTIONAL = {
     "max_side": "max_patches",
     "hooks": "model",
     "tile": "protocol",
     "tile_overlap": "protocol",
-    "visual_prompts": "rank",
 }
 
 
@@ -47,24 +48,14 @@ def stamp(identity: Identity) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def check_same_run(folder: Path, before: Identity, identity: Identity, hint: str = "") -> None:
-    """Refuse to resume with another dataset, model or setting."""
-    # A setting that is off is left out, as releases before it left it out.
-    off = {name: None for name, beside in _OPTIONAL.items() if beside in identity}
-    changed = {name: now for name, now in {**off, **identity}.items() if before.get(name) != now}
-    changes = "; ".join(
-        _DIGESTS.get(name) or f"{name} {before.get(name)}, not {now}"
-        for name, now in changed.items()
-        if "set" not in changed or not name.endswith("_digest")  # which follow from the dataset
-    )
-    if changes:
-        raise OutputError(
-            f"{folder} holds a run with {changes}: repeat its command to resume it, "
-            f"or choose another --output{hint}."
-        )
+def upgrade(record: dict[str, Any]) -> dict[str, Any]:
+    """A run.json of any version with today's fields."""
+    citation = record.get("citation")
+    setup = dict.fromkeys(SETUP, UNRECORDED) | (citation if isinstance(citation, dict) else {})
+    return {"source": "", "options": {}, "filters": {}} | record | {"citation": setup}
 
 
-class RunFolder:
+class EvaluationFolder:
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path)
         self.record_file = self.path / "run.json"
@@ -74,10 +65,11 @@ class RunFolder:
         try:
             record = fields.mapping(json.loads(self.record_file.read_bytes()), "it")
             check_version(record, self.record_file)
+            record = upgrade(record)
             fields.mapping(record.get("identity"), "identity")
             fields.text(record.get("annotations"), "annotations")
-            fields.mapping(record.get("options", {}), "options")
-            Filters(**record.get("filters", {}))
+            fields.mapping(record["options"], "options")
+            Filters(**record["filters"])
         except (OSError, TypeError, ValueError, RecursionError, fields.Invalid) as error:
             raise DatasetError(
                 f"{self.path} has no readable run.json, so it is not a run's folder: name another."
@@ -92,7 +84,7 @@ class RunFolder:
     def dataset(self) -> Dataset | None:
         """Read as the run read it. None if its file is not where it was."""
         record = self.record()
-        options, annotations = dict(record.get("options", {})), record["annotations"]
+        options, annotations = dict(record["options"]), record["annotations"]
         for name in _PLACES & options.keys():
             options[name] = found_from(self.path, str(options[name]))
         path = demo.ANNOTATIONS if annotations == demo.NAME else found_from(self.path, annotations)
@@ -108,7 +100,8 @@ class RunFolder:
         if ("protocol" in before) != ("protocol" in identity):
             kind = "a model's answers" if "protocol" in before else "predictions made elsewhere"
             raise OutputError(f"{self.path} holds {kind}: choose another --output.")
-        check_same_run(self.path, before, identity)
+        off = {name: None for name, beside in _OPTIONAL.items() if beside in identity}
+        check_same_run(self.path, before, {**off, **identity})
 
     def begin(
         self,
@@ -191,3 +184,62 @@ class RunFolder:
                         "give all processes the same command, and a new --output."
                     )
                 yield key, outcome
+
+
+class ImageCheck:
+    """Whether stored answers are still about the images on disk. Each file is read only once."""
+
+    def __init__(self, dataset: Dataset, files: Mapping[str, Path], folder: Path) -> None:
+        self._dataset, self._files, self._folder = dataset, files, folder
+        self._finder = Finder(dataset.images)
+        self._digest = cache(file_digest)
+        self._has_warned = False
+
+    def __call__(self, stored: Iterable[tuple[int, Outcome]]) -> list[tuple[int, Outcome]]:
+        """Refuse answers about other images, and drop those about an image turned another way.
+
+        An answer that was stored without its image's digest gets today's.
+        """
+        valid = []
+        changed: dict[str, None] = {}
+        unchecked: dict[str, None] = {}
+        for position, outcome in stored:
+            sample = self._dataset.samples[position]
+            if outcome.answers and (path := self._files.get(sample.file_name)):
+                same_size = outcome.picture_bytes in (0, path.stat().st_size)
+                if not same_size or outcome.image_digest not in ("", self._digest(path)):
+                    changed[sample.file_name] = None
+                elif turned_otherwise(sample, path, outcome.notes):
+                    continue
+                elif not outcome.image_digest:
+                    unchecked[sample.file_name] = None
+                    outcome = replace(outcome, image_digest=self._digest(path))
+            elif outcome.answers and not outcome.image_digest and self._was_guessed(sample):
+                continue
+            valid.append((position, outcome))
+        if changed:
+            raise OutputError(
+                f"{self._folder} holds answers about other images ({listed(list(changed))}): "
+                "give the same --images, or choose another --output."
+            )
+        if unchecked and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "An earlier release kept only the file size of %d images (%s): "
+                "if any was edited since, choose another --output.",
+                len(unchecked),
+                listed(list(unchecked)),
+            )
+        return valid
+
+    def _was_guessed(self, sample: Sample) -> bool:
+        """Lines with no digest are from when any file that ended a missing image's name did."""
+        if sample.file_name in self._found:  # it is only outside this run's subset
+            return False
+        names = map(parts_of, (sample.file_name, sample.url_name))
+        ends = ("/".join(parts[start:]) for parts in names for start in range(len(parts)))
+        return any(map(self._finder.match, ends))
+
+    @cached_property
+    def _found(self) -> Mapping[str, Path]:
+        return find_files(self._dataset)

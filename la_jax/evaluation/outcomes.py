@@ -29,7 +29,7 @@ class Prediction(NamedTuple):
         return len(self.place) == 4
 
 
-class Answer(NamedTuple):
+class RawAnswer(NamedTuple):
     question: str
     answer: str
     stop_reason: str
@@ -43,9 +43,9 @@ class Answer(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Outcome:
     predictions: tuple[Prediction, ...] = ()
-    answers: tuple[Answer, ...] = ()
+    answers: tuple[RawAnswer, ...] = ()
     seconds: float = 0.0
-    picture_bytes: int = 0  # all that the first release kept to notice a swapped image by
+    picture_bytes: int = 0  # the size of the image's file
     notes: tuple[str, ...] = ()
     error: str = ""  # why the sample could not be answered
     image_digest: str = ""  # the SHA-256 of the image's file
@@ -84,18 +84,23 @@ class Outcome:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Outcome":
-        check_version(record, "A line of predictions")
-        notes = fields.optional_sequence(record, "notes")
+        record = upgrade(record)
         return cls(
             tuple(map(prediction_of, fields.sequence(record.get("predictions"), "predictions"))),
             tuple(map(_answer, fields.optional_sequence(record, "answers"))),
-            fields.number(record.get("seconds", 0), "seconds"),
-            int(fields.number(record.get("picture_bytes", 0), "picture_bytes")),
-            tuple(fields.text(note, "a note") for note in notes),
-            fields.verbatim(record.get("error", ""), "error"),
-            fields.verbatim(record.get("image_digest", ""), "image_digest"),
+            fields.number(record["seconds"], "seconds"),
+            int(fields.number(record["picture_bytes"], "picture_bytes")),
+            tuple(fields.text(n, "a note") for n in fields.optional_sequence(record, "notes")),
+            fields.verbatim(record["error"], "error"),
+            fields.verbatim(record["image_digest"], "image_digest"),
             unanswered_in(record),
         )
+
+
+def upgrade(record: dict[str, Any]) -> dict[str, Any]:
+    """A line of any version with today's fields. `ImageCheck` makes up for an empty digest."""
+    check_version(record, "A line of predictions")
+    return {"seconds": 0, "picture_bytes": 0, "error": "", "image_digest": ""} | record
 
 
 def unanswered_in(record: dict[str, Any]) -> tuple[str, ...]:
@@ -120,6 +125,6 @@ def prediction_of(value: Any) -> Prediction:
     )
 
 
-def _answer(value: Any) -> Answer:
+def _answer(value: Any) -> RawAnswer:
     record = fields.mapping(value, "an answer")
-    return Answer(*(fields.verbatim(record.get(name), name) for name in Answer._fields))
+    return RawAnswer(*(fields.verbatim(record.get(name), name) for name in RawAnswer._fields))

@@ -1,23 +1,32 @@
 """Predictions made elsewhere: detect's lines, COCO results, the paper's JSONL, or a run's."""
 
+import re
 from collections import defaultdict
-from collections.abc import Hashable
-from pathlib import Path
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from la_jax.data.dataset import Dataset, Sample
+from la_jax.data.dataset import EXPRESSION_TASKS, Dataset, Id, Sample
 from la_jax.data.readers import fields
 from la_jax.data.readers.fields import Findings, Invalid
 from la_jax.data.readers.json_file import Records, read_records
 from la_jax.data.readers.lines import paper_file_name, paper_sample
 from la_jax.errors import DatasetError
-from la_jax.evaluation.outcomes import Answer, Outcome, Prediction, prediction_of, unanswered_in
-from la_jax.evaluation.results_file import read_results
+from la_jax.evaluation.outcomes import Outcome, Prediction, RawAnswer, prediction_of, unanswered_in
+from la_jax.evaluation.scorers.matching import boxes_on_objects
 from la_jax.files.paths import public_name
 from la_jax.processing.frames import frame_name
+from la_jax.prompts import label_key
+
+Value = TypeVar("Value")
 
 _REMEDY = "Mend those, or give the annotations that the predictions were made for."
 _NO_LINE = Outcome(error="The predictions have no line for it.")
+
+_BY_NAME = "Predictions were joined on the file's name, though their image_id is another image's id"
+_EVIDENCE = 2000  # boxes
+_SCORE_KEYS = "score", "confidence", "conf"
 
 
 def read_predictions(path: Path, dataset: Dataset) -> list[Outcome]:
@@ -32,7 +41,7 @@ def read_predictions(path: Path, dataset: Dataset) -> list[Outcome]:
     elif "image" in keys and keys & {"detections", "error"}:
         found, unmentioned = _read_detections(records, dataset, problems), _NO_LINE
     elif "image_id" in keys or not records:
-        found = read_results(records, dataset, problems)
+        found = _read_results(records, dataset, problems)
     else:
         raise DatasetError(
             f"{path} holds no predictions: give a COCO results list (with image_id and bbox), "
@@ -61,10 +70,7 @@ def _read_run(records: Records, dataset: Dataset, problems: Findings) -> dict[in
 
 def _read_detections(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:
     """A line belongs to the annotated image whose name shares the longest end with its path."""
-    by_end = defaultdict(list)
-    for name in dataset.pictures:
-        for end in _ends(name):
-            by_end[end].append(name)
+    find = _Names((name, name) for name in dataset.pictures).find
     chosen: dict[str, tuple[str, str, dict[str, Any]]] = {}  # by name: the path, place and line
     for place, value in records:
         with problems.at(place):
@@ -76,34 +82,19 @@ def _read_detections(records: Records, dataset: Dataset, problems: Findings) -> 
                 frame_name(path, record["frame"]) if isinstance(record.get("frame"), int) else path
             )
             # As it is, or else as annotations' names are tidied, with backslashes as slashes.
-            names = _fitting(path, by_end) or _fitting(fields.file_name(path, "path"), by_end)
-            if len(names) != 1:
+            if not (name := find(path) or find(fields.file_name(path, "path"))):
                 raise Invalid("no annotated image, or more than one, has this path")
-            if len(dataset.pictures[names[0]]) > 1:
+            if len(dataset.pictures[name]) > 1:
                 raise Invalid("the image has several questions, and the line does not say which")
-            if chosen.setdefault(names[0], (path, place, record))[0] != path:
+            if chosen.setdefault(name, (path, place, record))[0] != path:
                 raise Invalid("another line with another path fits the same image")
-            chosen[names[0]] = path, place, record
+            chosen[name] = path, place, record
     found = {}
     for name, (_, place, record) in chosen.items():
         with problems.at(place):
             (position,) = dataset.pictures[name]
             found[position] = _detected(record, dataset.samples[position])
     return found
-
-
-def _fitting(path: str, by_end: dict[str, list[str]]) -> list[str]:
-    ends = _ends(path)
-    end = next((end for end in ends if end in by_end), "")
-    # One must be the other's end: trip/a.png is not home/a.png.
-    names = [name for name in by_end.get(end, ()) if end in (ends[0], _ends(name)[0])]
-    return [name for name in names if _ends(name)[0] == end] or names
-
-
-def _ends(path: str) -> list[str]:
-    """Longest first."""
-    parts = [part for part in path.split("/") if part not in ("", ".")]
-    return ["/".join(parts[start:]) for start in range(len(parts))] or [path]
 
 
 def _detected(record: dict[str, Any], sample: Sample) -> Outcome:
@@ -167,9 +158,118 @@ def _paper_outcome(record: dict[str, Any]) -> Outcome:
     )
 
 
-def _answers(record: dict[str, Any], name: str) -> tuple[Answer, ...]:
+def _answers(record: dict[str, Any], name: str) -> tuple[RawAnswer, ...]:
     """The model's own words, if the line has them, for the report to show."""
     texts = [record.get(key) for key in ("question", name, "stop_reason")]
     if not isinstance(texts[1], str):
         return ()
-    return (Answer(*(fields.verbatim(t, name) if isinstance(t, str) else "" for t in texts)),)
+    return (RawAnswer(*(fields.verbatim(t, name) if isinstance(t, str) else "" for t in texts)),)
+
+
+class _Entry(NamedTuple):
+    place: str
+    record: dict[str, Any]
+    image_id: Id
+    box: Prediction
+
+
+def unknown_category(key: Id) -> str:
+    """The label of a box whose category the dataset lacks."""
+    return f"(category {key})"
+
+
+def _read_results(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:
+    """A COCO results list may name its images by id, by file name or by the name's stem."""
+    entries = []
+    for place, value in records:
+        with problems.at(place):
+            record = fields.mapping(value, "the record")
+            key = fields.key(record.get("image_id"), "image_id")
+            box = fields.xywh(record.get("bbox"), "bbox")
+            written = next((record[name] for name in _SCORE_KEYS if name in record), 1)
+            score = fields.number(written, "score")
+            entries.append(_Entry(place, record, key, Prediction("", box, score)))
+
+    names = {fields.key(key): name for key, name in dataset.categories.items()}
+    by_name = {label_key(name): name for name in dataset.classes}
+    found, contested = defaultdict(list), set()
+    for entry, position in zip(entries, _positions(entries, dataset), strict=True):
+        with problems.at(entry.place):
+            if position is None:
+                raise Invalid("image_id names no annotated image")
+            task = dataset.samples[position].task
+            if task == "detect":
+                key = fields.key(entry.record.get("category_id"), "category_id")
+                named = by_name.get(label_key(key)) if isinstance(key, str) else None
+                label = names.get(key) or named or unknown_category(key)
+            else:
+                unlabelled = "" if task in EXPRESSION_TASKS else None
+                label = fields.verbatim(entry.record.get("phrase", unlabelled), "phrase")
+            found[position].append(Prediction(label, *entry.box[1:]))
+            if dataset.positions.get(entry.image_id, position) != position:
+                contested.add(position)
+    return {
+        position: Outcome(tuple(boxes), notes=(_BY_NAME,) * (position in contested))
+        for position, boxes in found.items()
+    }
+
+
+def _positions(entries: Sequence[_Entry], dataset: Dataset) -> list[int | None]:
+    """The whole file is read one way, since the stem of 2.png is also some image's id."""
+    by_id = [dataset.positions.get(entry.image_id) for entry in entries]
+    names = _Names(
+        (_loosely(spelling), position)
+        for position, sample in enumerate(dataset.samples)
+        for name in filter(None, (sample.file_name, sample.url_name))
+        for spelling in (name, name.removesuffix(PurePosixPath(name).suffix))
+    )
+
+    @cache
+    def find(name: str) -> int | None:
+        return names.find(_loosely(fields.verbatim(name, "a name").replace("\\", "/")))
+
+    given = [entry.record.get("file_name") for entry in entries]
+    by_file = [find(name) if isinstance(name, str) else None for name in given]
+    if None not in by_file:
+        return by_file
+    by_name = [find(str(entry.image_id)) for entry in entries]
+    if None in by_id or None in by_name or by_id == by_name:
+        return min(by_id, by_name, key=lambda positions: positions.count(None))
+    differing = [at for at in range(len(entries)) if by_id[at] != by_name[at]][:_EVIDENCE]
+
+    def fit(positions: Sequence[Any]) -> int:
+        targets = ((at, dataset.samples[positions[at]].targets) for at in differing)
+        return sum(boxes_on_objects([entries[at].box], found) for at, found in targets)
+
+    return by_name if fit(by_name) > 2 * fit(by_id) else by_id
+
+
+def _loosely(name: str) -> str:
+    """Exporters change a name's case, and turn a stem such as 0042 into the number 42."""
+    return re.sub(r"(^|/)0+(?=\d+$)", r"\1", name.casefold())
+
+
+class _Names(Generic[Value]):
+    """Finds what a path stands for. One of two names must be the other's end: trip/a.png is not
+    home/a.png. The longest shared end wins."""
+
+    def __init__(self, named: Iterable[tuple[str, Value]]) -> None:
+        self._by_name: dict[str, set[Value]] = defaultdict(set)
+        self._by_end: dict[str, set[Value]] = defaultdict(set)
+        for name, value in named:
+            self._by_name[(ends := _ends(name))[0]].add(value)
+            for end in ends:
+                self._by_end[end].add(value)
+
+    def find(self, path: str) -> Value | None:
+        """None unless exactly one fits."""
+        whole, *ends = _ends(path)
+        tries = self._by_name.get(whole), self._by_end.get(whole), *map(self._by_name.get, ends)
+        fitting = next(filter(None, tries), ())
+        return next(iter(fitting)) if len(fitting) == 1 else None
+
+
+def _ends(path: str) -> list[str]:
+    """Longest first."""
+    parts = [part for part in path.split("/") if part not in ("", ".")] or [""]
+    return ["/".join(parts[start:]) for start in range(len(parts))]

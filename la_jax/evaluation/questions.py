@@ -21,7 +21,7 @@ _PAPER_SAMPLING: dict[str, Any] = {
 _POINTED_BY_CLASS = ("coco", "lvis_fullval", "visdrone")
 
 
-class Question(NamedTuple):
+class SampleQuestion(NamedTuple):
     prompt: prompts.Query
     labels: tuple[str, ...]  # those of the sample's that it asks for
     names_answer: bool = False  # all that it finds has its one label, whatever the answer says
@@ -103,7 +103,9 @@ def labels_asked(dataset: Dataset, sample: Sample, ask_for: AskFor) -> tuple[str
     return tuple(sorted({*sample.labels, *sample.absent}))
 
 
-def questions(dataset: Dataset, sample: Sample, settings: Settings | None = None) -> list[Question]:
+def questions(
+    dataset: Dataset, sample: Sample, settings: Settings | None = None
+) -> list[SampleQuestion]:
     """Empty if there is nothing to ask for."""
     settings = settings or Settings()
     paper = settings.protocol == "paper"
@@ -115,17 +117,19 @@ def questions(dataset: Dataset, sample: Sample, settings: Settings | None = None
     if not labels:
         return []
     if sample.task == "point" and (not paper or sample.dataset_name.lower() in _POINTED_BY_CLASS):
-        return [Question(prompts.point(label), (label,), names_answer=True) for label in labels]
+        return [
+            SampleQuestion(prompts.point(label), (label,), names_answer=True) for label in labels
+        ]
     if sample.task in ("detect", "phrases"):
         step = settings.classes_per_query or len(labels)
         groups = [labels[start : start + step] for start in range(0, len(labels), step)]
         is_lvis = dataset.layout == "lvis"  # its names are identifiers, such as alarm_clock
         queries = (prompts.detect(n.replace("_", " ") if is_lvis else n for n in g) for g in groups)
         return [
-            Question(replace(query, asks_again=not paper), group)
+            SampleQuestion(replace(query, asks_again=not paper), group)
             for query, group in zip(queries, groups, strict=True)
         ]
-    return [Question(_prompt(dataset, sample, labels, paper), labels)]
+    return [SampleQuestion(_prompt(dataset, sample, labels, paper), labels)]
 
 
 def _prompt(

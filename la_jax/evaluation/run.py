@@ -1,9 +1,10 @@
 """Evaluating a model, in a way that can be resumed and shared; and scoring what others made."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,22 +17,23 @@ from la_jax.data.readers import read_dataset
 from la_jax.data.readers.fields import listed
 from la_jax.errors import DatasetError, OptionError, OutputError
 from la_jax.evaluation.asking import ask_samples
-from la_jax.evaluation.citation import Citation, cite, earlier_setups, model_name
+from la_jax.evaluation.citation import cite, earlier_setups, model_name
 from la_jax.evaluation.evaluation import SAVED_FILES, Evaluation
-from la_jax.evaluation.folder import Identity, RunFolder, stamp
+from la_jax.evaluation.folder import EvaluationFolder, ImageCheck, stamp
 from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.predictions import read_predictions
-from la_jax.evaluation.processes import Processes
 from la_jax.evaluation.questions import Settings
-from la_jax.evaluation.selection import Selection
-from la_jax.evaluation.stored_answers import ImageCheck
 from la_jax.files.digests import file_digest
+from la_jax.files.paths import public_name
 from la_jax.filters import Filters
+from la_jax.runs.processes import Processes
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
 
+
 log = logging.getLogger("la_jax.evaluation")
+
 
 Progress = Callable[..., Iterable[Any]]  # called as tqdm is: (iterable, total=, unit=)
 
@@ -61,36 +63,32 @@ def score(
     dataset: Dataset | None = None,
     output: str | PathLike[str] | None = None,
     *,
-    limit: int | None = None,
-    subset: int | None = None,
-    subset_seed: int = 0,
-    held_out: str | PathLike[str] | None = None,
     command: str | None = None,
-    min_score: float = 0,
-    nms: float | None = None,
-    class_agnostic: bool = False,
-    drop_unasked: bool = False,
+    **settings: Any,
 ) -> Evaluation:
-    """Score a file of predictions. The paper's JSONL includes the truth, so needs no dataset."""
-    path, selection = Path(predictions), Selection(limit, subset, subset_seed, held_out)
-    filters = Filters(min_score, nms, class_agnostic, drop_unasked)
+    """Score a file of predictions. The paper's JSONL includes the truth, so needs no dataset.
+
+    `settings` are `limit`, `subset`, `subset_seed`, `held_out` and the keywords of `Result.filter`.
+    """
+    path, selection = Path(predictions), Selection(**_popped(settings, Selection))
+    filters = Filters(**settings)
     whole = read_dataset(path) if dataset is None else dataset
     outcomes = read_predictions(path, whole)
     part = selection.of(whole)
     kept = {p: outcomes[p] for name in part.pictures for p in whole.pictures[name]}
-    identity, citation = {"set": whole.digest}, cite(command, whole, selection)
+    identity, citation = {"set": whole.digest}, cite(command, whole, str(selection))
     if path.is_file():  # a pipe cannot be read again
         citation["predictions"] = file_digest(path)
     evaluation = Evaluation(
         part,
         [kept[position] for position in sorted(kept)],
         path.name,
-        citation=_with_identity(citation, identity),
+        citation={"identity": identity, **citation},
     ).filtered(filters)
-    for doubt in evaluation._doubts:
-        log.warning("%s", doubt)
+    for warning in evaluation._convention_warnings:
+        log.warning("%s", warning)
     if output is not None:
-        folder = RunFolder(output)
+        folder = EvaluationFolder(output)
         _protect(folder, path, whole.path)
         folder.check({})
         folder.begin(identity, whole, path.name, citation, filters)
@@ -107,17 +105,13 @@ class Run:
         dataset: Dataset,
         output: str | PathLike[str] | None = None,
         *,
-        limit: int | None = None,
-        subset: int | None = None,
-        subset_seed: int = 0,
-        held_out: str | PathLike[str] | None = None,
         command: str | None = None,
         **settings: Any,
     ) -> None:
-        self._selection, self._command = Selection(limit, subset, subset_seed, held_out), command
+        self._selection, self._command = Selection(**_popped(settings, Selection)), command
         self._whole, self._part = dataset, self._selection.of(dataset)
-        self._folder = None if output is None else RunFolder(output)
-        self._filters = Filters(**{k: settings.pop(k) for k in vars(Filters()) if k in settings})
+        self._folder = None if output is None else EvaluationFolder(output)
+        self._filters = Filters(**_popped(settings, Filters))
         # What is left open is taken from a stored run, whose defaults may have been others.
         stored = self._folder.questions() if self._folder else {}
         settings = stored | {k: v for k, v in settings.items() if v is not None or k not in stored}
@@ -130,7 +124,7 @@ class Run:
         self._outcomes: dict[int, Outcome] = {}  # by position in the whole dataset
         self._identity: dict[str, Any] = {}
         self._source = ""
-        self._citation = cite(command, dataset, self._selection)
+        self._citation = cite(command, dataset, str(self._selection))
         if self._folder:
             self._identity = {"set": dataset.digest, **self._settings.to_dict()}
             _protect(self._folder, dataset.path)
@@ -155,7 +149,7 @@ class Run:
             self._settings = replace(self._settings, classes_per_query=size)
         self._trained_on = finetuned.trained_on(locator.files)
         self._source = f"{model_name(locator)}; {locator.backend}"
-        self._citation = cite(self._command, self._whole, self._selection, locator)
+        self._citation = cite(self._command, self._whole, str(self._selection), locator)
         if self._folder:
             self._resume(self._folder, locator)
         # Shares do not depend on what is done, so the processes need not agree on that.
@@ -196,7 +190,7 @@ class Run:
         if errors and not any(outcome.answers for outcome in outcomes):
             raise DatasetError(f"No sample could be answered. The first: {errors[0]}")
         limited = len(self._part) < len(self._whole)
-        citation = _with_identity(self._citation, self._identity)
+        citation = {"identity": dict(self._identity), **self._citation}
         evaluation = Evaluation(
             self._part, outcomes, self._source, self._settings, limited, citation, self._trained_on
         ).filtered(self._filters)
@@ -208,7 +202,7 @@ class Run:
     def _positions(self, images: Iterable[str]) -> list[int]:
         return [position for name in images for position in self._whole.pictures[name]]
 
-    def _resume(self, folder: RunFolder, locator: "Locator") -> None:
+    def _resume(self, folder: EvaluationFolder, locator: "Locator") -> None:
         vision, language = locator.config.vision, locator.config.language
         self._identity |= {
             **self._settings.to_dict(),
@@ -220,16 +214,71 @@ class Run:
         self._identity |= {"hooks": hooks} if (hooks := locator._hook_patterns()) else {}
         folder.check(self._identity)
         self._outcomes = folder.outcomes(self._whole, self._identity, self._check_images)
-        if self._outcomes and (earlier := earlier_setups(folder.record(), self._citation)):
+        if self._outcomes and (
+            earlier := earlier_setups(folder.record()["citation"], self._citation)
+        ):
             self._citation["earlier"] = earlier
         folder.begin(self._identity, self._whole, self._source, self._citation, self._filters)
 
 
-def _with_identity(citation: Citation, identity: Identity) -> Citation:
-    return {"identity": dict(identity), **citation}
+@dataclass(frozen=True)
+class Selection:
+    """All images, the first `limit`, or a random `subset` of that many.
+
+    With `held_out`, a fine-tuning run's folder, they are chosen among those that it validated on.
+    """
+
+    limit: int | None = None
+    subset: int | None = None
+    subset_seed: int = 0
+    held_out: str | PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        check_count("subset_seed", self.subset_seed, least=0)
+        if self.subset is not None:
+            check_count("subset", self.subset)
+            if self.limit is not None:
+                raise OptionError("A limit and a subset both choose the images: give only one.")
+
+    def of(self, dataset: Dataset) -> Dataset:
+        if self.held_out is not None:
+            dataset = _held_out_part(dataset, Path(self.held_out))
+        if self.subset is None:
+            return dataset.first(self.limit)
+        kept = set(sorted(dataset.pictures, key=self._lot)[: self.subset])
+        return dataset.where(lambda sample: sample.file_name in kept)
+
+    def __str__(self) -> str:
+        among = f" of those that {public_name(self.held_out)} held out" if self.held_out else ""
+        if self.subset is not None:
+            return f"a random {self.subset}{among}, by seed {self.subset_seed}"
+        return ("all" if self.limit is None else f"the first {self.limit}") + among
+
+    def _lot(self, name: str) -> bytes:
+        """A hash is the same on every machine, and makes a larger subset include a smaller one."""
+        return hashlib.sha256(f"{self.subset_seed}/{name}".encode(errors="surrogatepass")).digest()
 
 
-def _protect(folder: RunFolder, *inputs: Path | None) -> None:
+def _held_out_part(dataset: Dataset, named: Path) -> Dataset:
+    run = finetuned.run_of(named)
+    if not (names := set(finetuned.read_split(run).held_out if run else ())):
+        raise DatasetError(
+            f"{named} records no held-out images: give the folder of a fine-tuning run that "
+            "validated (an older one records them when its command is repeated)."
+        )
+    if not (part := dataset.where(lambda sample: sample.file_name in names)):
+        raise DatasetError(
+            f"{dataset.path} has none of the images that {named} held out: give the annotations "
+            "that it was validated on."
+        )
+    return part
+
+
+def _popped(settings: dict[str, Any], owner: type) -> dict[str, Any]:
+    return {each.name: settings.pop(each.name) for each in fields(owner) if each.name in settings}
+
+
+def _protect(folder: EvaluationFolder, *inputs: Path | None) -> None:
     written = [folder.record_file, folder.predictions_file, *(folder.path / n for n in SAVED_FILES)]
     for path in filter(None, inputs):
         if path.resolve() in [file.resolve() for file in written]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from la_jax.data.dataset import BOX_TASKS, POINT_TASKS, Dataset, Sample, Task
 from la_jax.evaluation.outcomes import Outcome
-from la_jax.evaluation.scorers import coco, lvis, paper_classes, paper_records, strict
+from la_jax.evaluation.scorers import coco, paper
 from la_jax.evaluation.scorers.matching import (
     Cell,
     Matches,
@@ -21,8 +21,12 @@ from la_jax.evaluation.scorers.matching import (
     box_metrics,
     f1,
     judge_boxes,
+    judge_points,
     point_metrics,
     ratio,
+    sort_into_cells,
+    strict_metrics,
+    top_box_iou,
 )
 
 Sections = dict[str, Metrics]  # "coco", "lvis", "paper", "strict" and "referring"
@@ -37,13 +41,11 @@ class Scores:
         self._scorers: dict[str, list[Scorer]] = defaultdict(list)
         self._paper_classes: dict[str, Matches] = {}
         self.paper_records = 0  # how many the paper's means are over
-        self.box_cells, unknown_boxes = strict.sort_into_cells(dataset, outcomes, BOX_TASKS)
-        self.point_cells, unknown_points = strict.sort_into_cells(dataset, outcomes, POINT_TASKS)
+        self.box_cells, unknown_boxes = sort_into_cells(dataset, outcomes, BOX_TASKS)
+        self.point_cells, unknown_points = sort_into_cells(dataset, outcomes, POINT_TASKS)
         self.unknown_labels = unknown_boxes + unknown_points
         self._boxes = {n: Matches.of(c, judge_boxes) for n, c in self.box_cells.items()}
-        self._points = {
-            n: Matches.of(c, strict.judge_points, 1) for n, c in self.point_cells.items()
-        }
+        self._points = {n: Matches.of(c, judge_points, 1) for n, c in self.point_cells.items()}
         self._add_scorers()
 
     @cached_property
@@ -56,7 +58,7 @@ class Scores:
     def _ranked(self) -> dict[str, list[Matches]]:
         ranked = {"coco": [each.matches for each in self.curves.values()]} if self.curves else {}
         if self.dataset.layout == "lvis":
-            ranked["lvis"] = lvis.ranked_matches(self.dataset, self.box_cells)
+            ranked["lvis"] = coco.federated_matches(self.dataset, self.box_cells)
         return ranked
 
     def part(self, positions: Sequence[int]) -> "Scores":
@@ -68,7 +70,7 @@ class Scores:
         has_boxes = any(sample.task in BOX_TASKS for sample in self.dataset.samples)
         sections = {"coco": coco.summarize(self.curves.values())} if has_boxes else {}
         if self.dataset.layout == "lvis":
-            sections["lvis"] = lvis.federated_ap(self.dataset, self.box_cells)
+            sections["lvis"] = coco.federated_ap(self.dataset, self.box_cells)
         sections |= self.own_metrics()
         if self.paper_records:
             sections["paper"]["records"] = self.paper_records
@@ -92,8 +94,8 @@ class Scores:
 
     def by_class(self) -> dict[str, dict[str, Any]]:
         """The classes that have objects or predictions; in the paper's scorer, all of them."""
-        paper = zip(*paper_classes.by_class(self._paper_classes.values(), self._ones), strict=True)
-        paper_rows = dict(zip(self._paper_classes, paper, strict=True))
+        columns = zip(*paper.by_class(self._paper_classes.values(), self._ones), strict=True)
+        paper_rows = dict(zip(self._paper_classes, columns, strict=True))
         rows = {}
         for name in dict.fromkeys((*paper_rows, *self.dataset.classes)):
             kinds = [kind[name] for kind in (self._boxes, self._points) if name in kind]
@@ -106,52 +108,37 @@ class Scores:
             if name in paper_rows:
                 row["paper"] = box_metrics(*paper_rows[name])
             for matches in kinds:
-                row.setdefault("strict", {}).update(strict.strict_metrics([matches], self._ones))
+                row.setdefault("strict", {}).update(strict_metrics([matches], self._ones))
             if kinds or name in paper_rows:
                 rows[name] = row
         return rows
 
-    def mistakes(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each sample, the objects missed and the false predictions, strictly, at IoU 0.5."""
-        missed, false = np.zeros((2, len(self.dataset)), int)
-        for matches in (*self._boxes.values(), *self._points.values()):
-            np.add.at(missed, matches.object_sample, 1)
-            np.subtract.at(missed, matches.sample, matches.hit[:, 0])
-            np.add.at(false, matches.sample, matches.false[:, 0])
-        for position, sample in enumerate(self.dataset.samples):
-            outcome = self.outcomes[position]
-            if sample.task == "gui" and not _first_on_target(sample, outcome):
-                missed[position], false[position] = 1, bool(outcome.predictions)
-        return missed, false
-
     def capped(self) -> dict[str, list[int]]:
         """Each limit on predictions that cost a scorer a right box, with the samples where."""
         cells = [cell for n, each in self.box_cells.items() if n is not None for cell in each]
-        most = paper_classes.COCO_LIMIT
+        most = paper.COCO_LIMIT
         dense = (cell for cell in cells if len(cell.predictions) > most)
         found = {
             f"COCO's rules take only {most} predictions of a class in an image": sorted(
-                {cell.sample for cell in dense if _loses_a_hit(cell, most)}
+                {cell.sample for cell in dense if judge_boxes(cell)[0][most:].any()}
             )
         }
         if self.dataset.layout == "lvis":
-            words = f"LVIS's rules take only {lvis.LIMIT} predictions in an image"
-            found[words] = lvis.capped(self.dataset, self.box_cells)
+            words = f"LVIS's rules take only {coco.LVIS_LIMIT} predictions in an image"
+            found[words] = coco.capped_by_lvis(self.dataset, self.box_cells)
         return {words: samples for words, samples in found.items() if samples}
 
     def _add_scorers(self) -> None:
         if self.dataset.layout in ("coco", "lvis"):
-            self._paper_classes = paper_classes.match_classes(self.dataset, self.outcomes)
+            self._paper_classes = paper.match_classes(self.dataset, self.outcomes)
             classes = self._paper_classes.values()
-            self._scorers["paper"].append(partial(paper_classes.class_metrics, classes))
+            self._scorers["paper"].append(partial(paper.class_metrics, classes))
         else:
-            self._add_mean("paper", BOX_TASKS, paper_records.box_record, _mean_box_metrics)
-        self._add_mean(
-            "paper", POINT_TASKS, paper_records.point_record, lambda m: point_metrics(*m)
-        )
+            self._add_mean("paper", BOX_TASKS, paper.box_record, _mean_box_metrics)
+        self._add_mean("paper", POINT_TASKS, paper.point_record, lambda m: point_metrics(*m))
         self._add_mean("paper", ["gui"], _any_on_target, lambda mean: {"accuracy": float(mean)})
         for kind in filter(None, (self._boxes, self._points)):
-            self._scorers["strict"].append(partial(strict.strict_metrics, list(kind.values())))
+            self._scorers["strict"].append(partial(strict_metrics, list(kind.values())))
         self._add_mean("strict", ["gui"], _first_on_target, lambda mean: {"accuracy": float(mean)})
         names = ("accuracy@0.5", "mean_iou")
         self._add_mean(
@@ -185,10 +172,6 @@ class Scores:
         self._scorers[section].append(scorer)
 
 
-def _loses_a_hit(cell: Cell, most: int) -> bool:
-    return bool(judge_boxes(cell)[0][most:].any())
-
-
 def _mean_box_metrics(mean: np.ndarray) -> Metrics:
     """Here the mean F1 is that of ten F1s, and not the F1 of the two means as on COCO."""
     precision, recall = mean
@@ -196,13 +179,13 @@ def _mean_box_metrics(mean: np.ndarray) -> Metrics:
 
 
 def _any_on_target(sample: Sample, outcome: Outcome) -> bool:
-    return any(paper_records.on_target(sample, prediction) for prediction in outcome.predictions)
+    return any(paper.on_target(sample, prediction) for prediction in outcome.predictions)
 
 
 def _first_on_target(sample: Sample, outcome: Outcome) -> bool:
-    return bool(outcome.predictions) and paper_records.on_target(sample, outcome.predictions[0])
+    return bool(outcome.predictions) and paper.on_target(sample, outcome.predictions[0])
 
 
 def _fit(sample: Sample, outcome: Outcome) -> tuple[bool, float]:
-    iou = strict.top_box_iou(sample.targets, outcome)
+    iou = top_box_iou(sample.targets, outcome)
     return iou >= 0.5, iou

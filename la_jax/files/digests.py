@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from la_jax.errors import OutputError
-from la_jax.files.folders import cache_folder
+from la_jax.files.paths import cache_folder
 from la_jax.files.writing import write_text
 
 _LARGE = 2**27  # bytes; hashing a checkpoint takes seconds, so its digest is remembered

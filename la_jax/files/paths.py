@@ -1,13 +1,22 @@
-"""Paths for files that people share. An absolute one would tell the reader of their folders."""
+"""Where the cache is, and how paths are written into files that people share.
+
+An absolute path would tell the reader of their folders.
+"""
 
 import os
 import re
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+import platformdirs
+
 _ROOT = re.compile(r"(?:(?<=file://)|(?<![\w/\\.~<*]))(?:~?/(?![/\s])|~\\|[A-Za-z]:[\\/]|\\\\)")
 # A folder's name may hold spaces, but a file's suffix or a sentence's punctuation ends a path.
 _FOLDERS = re.compile(r"(?:(?:(?![:,;] |\.\w* | ['\"(-])[^/\\\n])+(?<! )[/\\]+)*")
 _LONGEST_PATH = 4096
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("LA_JAX_CACHE") or platformdirs.user_cache_dir("la_jax"))
 
 
 def public_name(path: str | os.PathLike[str]) -> str:

@@ -16,14 +16,12 @@ _PARTIAL = ".partial-"
 
 def check_writable(path: Path) -> None:
     """Fail now, not after minutes of work, if the file `path` cannot be written."""
-    try:
+    with writing_to(path):
         if path.is_dir():
             raise OutputError(f"{path} is a folder: give the name of a file.")
         if not is_stream(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
-    except OSError as error:
-        raise cannot_write(path, error) from error
 
 
 @contextlib.contextmanager
@@ -32,14 +30,14 @@ def atomic(path: Path, commit: Callable[[Path, Path], object] = Path.replace) ->
 
     It gets the permissions of what it replaces. `commit(draft, target)` makes the move.
     """
-    scratch = None
-    try:
+    with writing_to(path), contextlib.ExitStack() as cleanup:
         if is_stream(path):
             yield path
             return
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=_scratch_prefix(target.name), dir=target.parent))
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         draft = scratch / target.name
         yield draft
         for file in draft.rglob("*") if draft.is_dir() else [draft]:
@@ -50,26 +48,14 @@ def atomic(path: Path, commit: Callable[[Path, Path], object] = Path.replace) ->
             if target.is_dir() == draft.is_dir():
                 shutil.copymode(target, draft)
         commit(draft, target)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise cannot_write(path, error) from error
-    finally:
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def clear_leftovers(folder: Path, names: Collection[str] | None = None) -> None:
     """Remove the drafts that a killed process left of these files, or of any, in `folder`."""
-    found = [each for each in folder.glob(f"{_PARTIAL}*") if each.is_dir()]
+    found = list(folder.glob(f"{_PARTIAL}*"))
     prefixes = tuple(map(_scratch_prefix, names or ())) if found else ()
     for scratch in found:
-        drafts = [each.name for each in scratch.glob("*")]  # older releases did not mark them
-        if (
-            names is None
-            or scratch.name.startswith(prefixes)
-            or (len(drafts) == 1 and drafts[0] in names)
-        ):
+        if names is None or scratch.name.startswith(prefixes):
             shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -90,6 +76,17 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+@contextlib.contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """The system's refusal becomes one line. A reader that has left a pipe is no failure."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
 def cannot_write(path: Path, error: OSError) -> OutputError:
     cause = error.strerror or error
     return OutputError(f"Cannot write {path} ({cause}): choose a writable place with free space.")
@@ -98,6 +95,12 @@ def cannot_write(path: Path, error: OSError) -> OutputError:
 def is_stream(path: Path) -> bool:
     """Devices and pipes, such as /dev/stdout, must be written in place and never replaced."""
     return path.is_char_device() or path.is_fifo()
+
+
+def in_bytes(count: int) -> str:
+    if count >= 10**9:
+        return f"{count / 10**9:.2f} GB"
+    return f"{count / 10**6:.1f} MB" if count >= 10**6 else f"{count / 10**3:.1f} kB"
 
 
 def _scratch_prefix(name: str) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from la_jax import demo
 from la_jax.errors import ImageError
-from la_jax.files import ledger
 from la_jax.processing.video import is_video
+from la_jax.runs import ledger
 
 log = logging.getLogger(__name__)
 

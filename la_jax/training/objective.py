@@ -1,10 +1,9 @@
 """The loss: cross-entropy on the answer's tokens and on its blocks, in one forward pass."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -13,28 +12,14 @@ from la_jax.model.composite import ImageTokens, LocateAnything
 from la_jax.model.qwen2 import Hidden
 from la_jax.ops.repeating import recomputing_layers
 from la_jax.ops.weights import Params
-from la_jax.training.sequence import NO_TARGET, TrainingSequence
+from la_jax.training.data import TrainingBatch
+from la_jax.training.sequence import NO_TARGET
 
 _LOGIT_TOKENS = 128  # at a time; for the real vocabulary that is 78 MB
 
 
-class Further(NamedTuple):
-    """An example's images after the first, and where each <IMG_CONTEXT> finds its token."""
-
-    patches: Float[np.ndarray, "*batch images patches pixels"]
-    grids: Int[np.ndarray, "*batch images 2"]
-    sources: Int[np.ndarray, "*batch slots 2"]  # an image, counted from 0, and a cell of it
-
-
-class Batch(NamedTuple):
-    patches: Float[np.ndarray, "*batch patches pixels"]
-    grid: Int[np.ndarray, "*batch 2"]
-    sequence: TrainingSequence
-    further: Further | None = None
-
-
 def summed_loss(
-    model: LocateAnything, params: Params, batch: Batch, has_features: bool = False
+    model: LocateAnything, params: Params, batch: TrainingBatch, has_features: bool = False
 ) -> Float[Array, ""]:
     """The sum over all targets, so that the parts of a batch add up however it is split.
 

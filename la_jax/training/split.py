@@ -16,7 +16,7 @@ from la_jax.data.readers.fields import listed
 from la_jax.errors import DatasetError, ImageError, OptionError
 from la_jax.processing.images import read_image
 from la_jax.runtime.settings import cores
-from la_jax.training.examples import can_teach
+from la_jax.training.data import can_teach
 from la_jax.training.recipe import Recipe
 
 log = logging.getLogger("la_jax.training")

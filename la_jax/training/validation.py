@@ -24,7 +24,7 @@ from la_jax.evaluation.outcomes import Outcome, Prediction
 from la_jax.processing.visual_prompts import TEMPLATE, crop
 from la_jax.prompts import COORDINATE_SCALE
 from la_jax.result import Result
-from la_jax.training.examples import showable, visual_question, visual_share
+from la_jax.training.data import showable, visual_question, visual_share
 from la_jax.training.recipe import Recipe
 
 if TYPE_CHECKING:

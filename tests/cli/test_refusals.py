@@ -9,7 +9,7 @@ import pytest
 
 from la_jax import demo
 from la_jax.cli import flags
-from la_jax.cli.running import run
+from la_jax.cli.console import run
 from tests.support import DATA
 
 

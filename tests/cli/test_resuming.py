@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from la_jax.files import locked
+from la_jax.files.writing import _scratch_prefix
+from la_jax.runs.journal import locked
 from tests.cli.scripted import interrupt, lines, listing
 
 ALL = ["photos/a.png", "photos/b.webp", "photos/sub/a.png"]
@@ -154,7 +155,8 @@ def test_what_is_written_among_the_inputs_is_no_input(command, flag):
 
 def test_permissions_stay_and_leftovers_go(command):
     command(*BOTH)
-    for name, owner in (".partial-old", "labels.json"), (".partial-other", "theirs.json"):
+    ours = _scratch_prefix("labels.json") + "old"
+    for name, owner in (ours, "labels.json"), (".partial-other", "theirs.json"):
         Path(name).mkdir()
         Path(name, owner).touch()
     for name in "out.jsonl", "labels.json":

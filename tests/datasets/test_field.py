@@ -15,8 +15,8 @@ from la_jax.evaluation import Evaluation, read_dataset
 from la_jax.evaluation.outcomes import Outcome, Prediction
 from la_jax.finetune import main as finetune
 from la_jax.training import Recipe, read_training_set
-from la_jax.training.batches import Loader
-from la_jax.training.folder import RunFolder
+from la_jax.training.checkpoints import TrainingFolder
+from la_jax.training.data import Loader
 from tests.datasets.helpers import refused
 from tests.evaluation.helpers import command, write_json
 from tests.support import FIELD
@@ -137,7 +137,7 @@ def test_finetune_has_the_warnings_and_flags(tmp_path, capsys, monkeypatch):
         assert finetune([*map(str, flags), "--model", "demo", "--output", str(tmp_path)]) == 1
         return capsys.readouterr().err
 
-    monkeypatch.setattr(RunFolder, "check", stop)  # the last step before the model loads
+    monkeypatch.setattr(TrainingFolder, "check", stop)  # the last step before the model loads
     portraits = FIELD / "label-studio-portrait/result.json"
     assert "EXIF rotation was applied" in said(portraits)
     assert "orientation: stored" in said(portraits, "--orientation", "stored")
@@ -159,13 +159,13 @@ def test_training_resumes_only_on_the_same_angles_and_images(tmp_path, capsys, m
         assert finetune([*map(str, flags), "--model", "demo"]) == 1
         return capsys.readouterr().err
 
-    monkeypatch.setattr("la_jax.training.trainer.Trainer.run", stop)
+    monkeypatch.setattr("la_jax.training.loop.Trainer.run", stop)
     case = shutil.copytree(FIELD / "cvat-rotated-box", tmp_path / "case")
     path, marker = case / "instances_default.json", tmp_path / "run/finetune.json"
     said()
-    monkeypatch.setattr(RunFolder, "last_step", 1)
+    (tmp_path / "run/checkpoints/1").mkdir(parents=True)
     monkeypatch.setattr(
-        RunFolder, "load", lambda _, __, *shapes_and_put: zeros(*shapes_and_put[:2])
+        TrainingFolder, "load", lambda _, __, *shapes_and_put: zeros(*shapes_and_put[:2])
     )
     record = json.loads(marker.read_text())
     del record["identity"]["mends_digest"], record["identity"]["images_digest"]

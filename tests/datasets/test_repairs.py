@@ -5,7 +5,7 @@ import math
 import pytest
 
 from la_jax.evaluation import read_dataset
-from la_jax.training.examples import _choices
+from la_jax.training.data import _choices
 from tests.datasets.helpers import boxes, refused, write
 from tests.evaluation.helpers import coco, write_json, write_jsonl
 

@@ -27,9 +27,9 @@ IMAGES = 8
 DYING = """
 import contextlib, os, signal, sys
 from la_jax.evaluate import main
-from la_jax.evaluation.folder import RunFolder
+from la_jax.evaluation.folder import EvaluationFolder
 
-real, left = RunFolder.journal, int(sys.argv.pop(1))
+real, left = EvaluationFolder.journal, int(sys.argv.pop(1))
 
 @contextlib.contextmanager
 def journal(folder, process):
@@ -43,7 +43,7 @@ def journal(folder, process):
     with real(folder, process) as write:
         yield append
 
-RunFolder.journal = journal
+EvaluationFolder.journal = journal
 sys.exit(main())
 """
 

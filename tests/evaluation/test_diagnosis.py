@@ -8,7 +8,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from la_jax.evaluation import Evaluation, compare, read_dataset, score
-from la_jax.evaluation.diagnosis.verdicts import ERRORS
+from la_jax.evaluation.diagnosis import ERRORS
 from la_jax.evaluation.outcomes import Outcome, Prediction
 from tests.evaluation.helpers import GOLDEN, coco, results, scored, write_json
 from tests.evaluation.seeded import seeded

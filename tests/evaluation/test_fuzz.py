@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from la_jax.errors import DatasetError, OutputError
 from la_jax.evaluation import Evaluation, compare, evaluate, read_dataset, score
 from la_jax.evaluation.outcomes import Outcome, Prediction
-from la_jax.evaluation.paper_parser import parse_like_paper
 from la_jax.evaluation.questions import Settings, questions
+from la_jax.evaluation.scorers.paper import parse_like_paper
 from tests.caps import capped, scrambled
 from tests.evaluation.helpers import Scripted, coco, write_json
 
@@ -104,32 +104,52 @@ def finish(evaluation, folder):
     assert 0 <= evaluation.score <= 1
 
 
-@settings(max_examples=100)
-@given(damaged(SETS))
-@capped()
-def test_annotations(folder, content):
+def attempt(work, *arguments):
+    """Its result, or None if it is refused, which must be in one line."""
     try:
-        dataset = read_dataset(write_json(folder / "set.json", content))
-    except DatasetError as error:
+        return work(*arguments)
+    except (DatasetError, OutputError) as error:
         assert len(str(error).splitlines()) == 1
-        return
-    for sample in dataset.samples:
-        questions(dataset, sample, Settings.choose(dataset, "paper"))
-    guess = Outcome((Prediction("cat", tuple(BOX)), Prediction("cat", (1, 2))))
-    finish(Evaluation(dataset, [guess] * len(dataset)), folder)
+        return None
 
 
-@settings(max_examples=60)
-@given(damaged(PREDICTIONS), st.sampled_from([COCO, [LINE]]))
-@capped()
-def test_predictions(folder, content, truth):
-    dataset = read_dataset(write_json(folder / "set.json", truth))
-    try:
-        evaluation = score(write_json(folder / "predictions.json", content), dataset)
-    except DatasetError as error:
-        assert len(str(error).splitlines()) == 1
-        return
-    finish(evaluation, folder)
+def assert_some_survive(examples, survives, *strategies):
+    """Much damage is harmless, so a reader that refuses everything is wrong too."""
+    survived = []
+
+    @settings(max_examples=examples)
+    @given(st.tuples(*strategies))
+    @capped()
+    def fuzz(arguments):
+        survived.append(survives(*arguments))
+
+    fuzz()
+    assert 0.1 < sum(survived) / len(survived) < 0.9
+
+
+def test_annotations(folder):
+    def survives(content):
+        if (dataset := attempt(read_dataset, write_json(folder / "set.json", content))) is None:
+            return False
+        for sample in dataset.samples:
+            questions(dataset, sample, Settings.choose(dataset, "paper"))
+        guess = Outcome((Prediction("cat", tuple(BOX)), Prediction("cat", (1, 2))))
+        finish(Evaluation(dataset, [guess] * len(dataset)), folder)
+        return True
+
+    assert all(map(survives, SETS))
+    assert_some_survive(100, survives, damaged(SETS))
+
+
+def test_predictions(folder):
+    def survives(content, truth):
+        dataset = read_dataset(write_json(folder / "set.json", truth))
+        if evaluation := attempt(score, write_json(folder / "predictions.json", content), dataset):
+            finish(evaluation, folder)
+        return bool(evaluation)
+
+    assert all(survives(content, COCO) for content in PREDICTIONS)
+    assert_some_survive(60, survives, damaged(PREDICTIONS), st.sampled_from([COCO, [LINE]]))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -151,14 +171,18 @@ def test_raw_bytes_of_a_run_that_is_resumed_and_compared(tmp_path, name):
     model, dataset = Scripted(lambda _: "<box><1><2></box>"), read_dataset("demo")
     first = evaluate(model, dataset, tmp_path, limit=2)
     rng, content = random.Random(0), (tmp_path / name).read_bytes()
-    for _ in range(10):
-        (tmp_path / name).write_bytes(scrambled(content, rng))
-        try:
-            with capped():
-                assert len(evaluate(model, dataset, tmp_path, limit=2).outcomes) == 2
-                assert compare(first, tmp_path, resamples=1).pictures == 2
-        except (DatasetError, OutputError) as error:
-            assert len(str(error).splitlines()) == 1
+
+    @capped()
+    def resume(data):
+        (tmp_path / name).write_bytes(data)
+        assert len(evaluate(model, dataset, tmp_path, limit=2).outcomes) == 2
+        assert compare(first, tmp_path, resamples=1).pictures == 2
+        return True
+
+    assert resume(content)
+    survived = sum(bool(attempt(resume, scrambled(content, rng))) for _ in range(10))
+    # A damaged line is only asked again, but a damaged record cannot vouch for the answers.
+    assert survived < 10 if name == "run.json" else survived > 5
 
 
 PIECES = ["<ref>a</ref><box>", "</box>", "</box><box>", "<7><999>", "<1e9>", f"<{'9' * 400}>", "\n"]
@@ -167,7 +191,9 @@ PIECES = ["<ref>a</ref><box>", "</box>", "</box><box>", "<7><999>", "<1e9>", f"<
 @given(st.lists(st.sampled_from(PIECES), max_size=30))
 @capped()
 def test_answers(pieces):
-    for places in parse_like_paper("".join(pieces), 50, 50).values():
+    found = parse_like_paper("<ref>b</ref><box><7><999></box>" + "".join(pieces), 50, 50)
+    assert found["b"][0] == (0.35, 49)
+    for places in found.values():
         for place in places:
             assert 0 <= place[0] <= place[-2] <= 49 and 0 <= place[1] <= place[-1] <= 49
 

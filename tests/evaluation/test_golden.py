@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from la_jax.evaluation.paper_parser import parse_like_paper
+from la_jax.evaluation.scorers.paper import parse_like_paper
 from tests.evaluation.helpers import GOLDEN, command, write_jsonl
 from tests.support import read_jsonl
 

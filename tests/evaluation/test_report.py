@@ -8,10 +8,9 @@ import pytest
 from PIL import Image
 
 from la_jax.evaluate import main
-from la_jax.evaluation import Evaluation, compare, read_dataset, score
-from la_jax.evaluation.diagnosis.verdicts import ERRORS
-from la_jax.evaluation.outcomes import Answer
-from la_jax.evaluation.report import gallery
+from la_jax.evaluation import Evaluation, compare, read_dataset, report, score
+from la_jax.evaluation.diagnosis import ERRORS
+from la_jax.evaluation.outcomes import RawAnswer
 from tests.evaluation.helpers import GOLDEN, coco, command, results, scored, write_json
 from tests.evaluation.seeded import HEIGHT, WIDTH, seeded
 
@@ -47,7 +46,7 @@ def run(tmp_path_factory):
         Image.new("RGB", (WIDTH // 10, HEIGHT // 10), "teal").save(folder / image["file_name"])
     plain = scored(folder, annotations, found)
     outcomes = [
-        replace(outcome, answers=(Answer("Where?", f"<ref>answer {n}</ref>", "end"),))
+        replace(outcome, answers=(RawAnswer("Where?", f"<ref>answer {n}</ref>", "end"),))
         for n, outcome in enumerate(plain.outcomes, 1)
     ]
     evaluation = Evaluation(plain.dataset, outcomes)
@@ -120,19 +119,25 @@ def test_the_confusion_matrix_fits_and_can_be_read(run, visit):
 
 def test_a_rare_mistake_has_its_place_among_worse_images():
     common = [[("cat", "missed")] * 2] * 1000
-    chosen = gallery._chosen([*common, [], [("dog", "missed")], [("cat", "duplicate")]])
-    assert chosen == [*range(gallery.WORST_IMAGES), 1001, 1002]
+    chosen = report._chosen([*common, [], [("dog", "missed")], [("cat", "duplicate")]])
+    assert chosen == [*range(report.WORST_IMAGES), 1001, 1002]
     many = [[(str(n), "missed")] for n in range(1000)]
-    chosen = gallery._chosen([*many, [("999", "both")]])
-    assert len(chosen) == gallery.MOST_IMAGES and 1000 in chosen
+    chosen = report._chosen([*many, [("999", "both")]])
+    assert len(chosen) == report.MOST_IMAGES and 1000 in chosen
 
 
 @pytest.mark.parametrize("name", ["grounding_point.jsonl", "gui.jsonl"])
 def test_points_are_in_the_gallery_too(name, tmp_path):
     result = score(GOLDEN / name, output=tmp_path)
-    missed, false = result._scores.mistakes()
     verdicts = [e.verdict for judged in result._diagnosis.judgements for s in judged for e in s]
-    assert (verdicts.count("missed"), verdicts.count("false")) == (missed.sum(), false.sum())
+    if name == "gui.jsonl":
+        missed = round((1 - result.metrics["strict"]["accuracy"]) * len(result.dataset))
+        false = missed - sum(not outcome.predictions for outcome in result.outcomes)
+    else:
+        matches = result._scores._points.values()
+        missed = sum(len(each.object_sample) - each.hit.sum() for each in matches)
+        false = sum(each.false.sum() for each in matches)
+    assert (verdicts.count("missed"), verdicts.count("false")) == (missed, false)
     assert "<circle" in (tmp_path / "report.html").read_text("utf-8")
     assert "errors" not in result.metrics
 

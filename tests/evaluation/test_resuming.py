@@ -13,7 +13,7 @@ from la_jax import demo
 from la_jax.errors import DatasetError, OptionError, OutputError
 from la_jax.evaluate import main
 from la_jax.evaluation import Processes, Run, evaluate, read_dataset, score
-from la_jax.evaluation.folder import RunFolder
+from la_jax.evaluation.folder import EvaluationFolder
 from tests.evaluation.helpers import Scripted, refusal, write_json
 from tests.support import ROOT, read_jsonl
 
@@ -107,7 +107,7 @@ def test_a_newer_format_is_refused(begun):
 
 
 def test_one_command_at_a_time(begun):
-    with RunFolder(begun).journal(None), pytest.raises(OutputError, match="Another command"):
+    with EvaluationFolder(begun).journal(None), pytest.raises(OutputError, match="Another command"):
         evaluate(model(), DATASET, begun)
 
 
@@ -164,7 +164,7 @@ OPEN_MPI = {
 )
 def test_launchers_are_read_from_the_environment(environ, host, gpu):
     found = Processes.detect("run", environ=environ)
-    assert (found.index, found.count, found.local_index) == (3, 4, gpu)
+    assert (found.index, found.count, found.gpus) == (3, 4, gpu and (gpu,))
     assert found.coordinator.rpartition(":")[0] == host
 
 
@@ -192,8 +192,9 @@ def test_usage(flags, missing, capsys):
     assert f"give {missing}." in capsys.readouterr().err
 
 
-def test_scoring_needs_no_jax(tmp_path):
-    script = "import sys, la_jax.evaluate as e; sys.exit(e.main() or 'jax' in sys.modules)"
+def test_scoring_and_importing_training_need_no_jax(tmp_path):
+    script = "import sys, la_jax.training, la_jax.evaluate as e; "
+    script += "sys.exit(e.main() or 'jax' in sys.modules)"
     flags = "--annotations", "demo", "--predictions", write_json(tmp_path / "none.json", [])
     arguments = [sys.executable, "-c", script, *flags, "--output", tmp_path / "run"]
     subprocess.run(arguments, check=True, cwd=ROOT, capture_output=True)

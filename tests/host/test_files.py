@@ -5,13 +5,13 @@ import sys
 import pytest
 
 from la_jax.errors import OutputError
-from la_jax.files import locked
+from la_jax.runs.journal import locked
 from tests.support import ROOT
 
 HOLDER = """
 import sys
 from pathlib import Path
-from la_jax.files import locked
+from la_jax.runs.journal import locked
 
 with locked(Path(sys.argv[1]), "busy"):
     print(flush=True)

@@ -14,7 +14,7 @@ from tests.support import ROOT
 SIGNALLED = """
 import os, pkgutil, signal, sys
 from la_jax import finetune
-from la_jax.cli.running import leave
+from la_jax.cli.console import leave
 def arrange(owner, name, calls, number):
     owner, made = pkgutil.resolve_name(owner), []
     function = getattr(owner, name)
@@ -28,7 +28,7 @@ for each in {}:
     arrange(*each)
 leave(finetune.main(sys.argv[1:]))
 """
-IN_A_STEP = "la_jax.training.learner:Learner", "gradient"
+IN_A_STEP = "la_jax.training.step:TrainingState", "gradient"
 IN_A_SAVE = "orbax.checkpoint:Checkpointer", "save"
 
 

@@ -10,7 +10,7 @@ from la_jax import demo
 from la_jax.checkpoints import open_checkpoint
 from la_jax.errors import DatasetError
 from la_jax.training import Recipe, read_training_set
-from la_jax.training.examples import can_teach, make_example
+from la_jax.training.data import can_teach, make_example
 from la_jax.training.split import hold_out
 from la_jax.training.validation import validate
 from tests.evaluation.helpers import Scripted, coco, write_json, write_jsonl

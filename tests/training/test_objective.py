@@ -10,10 +10,10 @@ from la_jax.checkpoints.names import tensor_table
 from la_jax.ops.masks import dense_mask
 from la_jax.processing.chat import answer_ids
 from la_jax.processing.patches import to_patches
-from la_jax.training.micro_batches import micro_batches
-from la_jax.training.objective import Batch, summed_loss
-from la_jax.training.parameters import frozen_part, join
+from la_jax.training.data import TrainingBatch, micro_batches
+from la_jax.training.objective import summed_loss
 from la_jax.training.sequence import NO_TARGET, training_sequence
+from la_jax.training.step import frozen_part, join
 from tests.support import DATA, DEMO, read_jsonl
 
 GOLDEN = read_jsonl(DATA / "small" / "training.jsonl")
@@ -25,7 +25,7 @@ def example(locator, golden):
     answer = answer_ids(tokenizer, golden["answer"])
     patches, grid = to_patches(inputs.pixels, config.vision)
     sequence = training_sequence(config, tokenizer, inputs.token_ids.tolist(), answer)
-    return Batch(patches, np.array(grid), sequence)
+    return TrainingBatch(patches, np.array(grid), sequence)
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ from tests.training.helpers import assert_same_run, logged
 KILLED = """
 import os, signal, sys
 from la_jax import finetune
-from la_jax.training.folder import RunFolder
+from la_jax.training.checkpoints import TrainingFolder
 from orbax.checkpoint import Checkpointer
 owner, name, calls = {}
 method = getattr(owner, name)
@@ -49,7 +49,7 @@ def test_a_killed_run_resumes_to_the_same_parameters(short, command, tmp_path):
     kill("Checkpointer, 'save', 3")  # step 4 has its weights, and not yet its optimizer
     assert list(run.glob("checkpoints/.partial-*/4/weights"))
     assert "step 2" in open_checkpoint(run).layout
-    kill("RunFolder, 'log', 3")  # after step 5, between two saves
+    kill("TrainingFolder, 'log', 3")  # after step 5, between two saves
     assert sorted(saved_steps(run)) == [2, 4]
     with (run / "log.jsonl").open("a") as log:
         log.write('{"step": 6, "lo')
@@ -88,7 +88,7 @@ def test_a_run_that_never_saved_may_start_again_with_other_settings(short, comma
 
 
 def test_slow_steps_are_saved_without_waiting_for_their_number(short, command, monkeypatch):
-    monkeypatch.setattr("la_jax.training.trainer._SAVE_SECONDS", -1)
+    monkeypatch.setattr("la_jax.training.loop._SAVE_SECONDS", -1)
     assert command(*short.words, "--output", "run", "--save-every", 100).status == 0
     assert sorted(saved_steps(Path("run"))) == [5, 6]
 
@@ -166,7 +166,7 @@ def test_the_folder_must_be_free(short, command, tmp_path):
 
 def test_what_the_machine_lacks_is_named(short, command, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("la_jax.training.state._BYTES_PER_WEIGHT", 10**12)
+        patch.setattr("la_jax.training.step._BYTES_PER_WEIGHT", 10**12)
         assert "the device has" in command(*short.words, "--output", "run").error
     monkeypatch.setitem(sys.modules, "optax", None)
     assert install_extra("train") in command(*short.words, "--output", "run").error

@@ -13,10 +13,10 @@ from la_jax.checkpoints import open_checkpoint
 from la_jax.checkpoints.finetuned import describe_base
 from la_jax.checkpoints.names import EMBEDDING, HEAD
 from la_jax.errors import CheckpointError
+from la_jax.runs.processes import Team
 from la_jax.training import Recipe, read_training_set, train
-from la_jax.training.folder import RunFolder
-from la_jax.training.parameters import join, trainable_shapes
-from la_jax.training.team import Team
+from la_jax.training.checkpoints import TrainingFolder
+from la_jax.training.step import join, trainable_shapes
 from tests.checkpoints.helpers import set_json
 
 QUERIES = "language/layer_0/attention/q/weight"
@@ -92,7 +92,7 @@ def test_a_run_over_an_adapter_remembers_the_base_that_was_given(short, tmp_path
     assert convert.main([str(short.run), str(adapter), "--layout", "peft"]) == 0
     set_json(adapter / "adapter_config.json", ["base_model_name_or_path"], None)
     a, b = np.random.default_rng(0).normal(size=(2, 3, 32)).astype(np.float32)
-    start, folder = open_checkpoint(adapter, base=short.base), RunFolder(run, Team())
+    start, folder = open_checkpoint(adapter, base=short.base), TrainingFolder(run, Team())
     folder.begin({}, describe_base(start, adapter, None, run, short.base), False)
     folder.save(1, {f"{QUERIES}/lora_a": a, f"{QUERIES}/lora_b": b.T}, {"position": np.array(0)})
     assert changed(open_checkpoint(run), start) == {QUERIES}
@@ -124,7 +124,7 @@ def test_a_run_is_trained_further_in_full_and_loads_as_it_was_trained(short, tmp
 
 
 def saved_run(folder, model, weights):
-    run = RunFolder(folder, Team())
+    run = TrainingFolder(folder, Team())
     run.begin({}, describe_base(open_checkpoint(model), model, None, folder), False)
     run.save(1, weights, {"position": np.array(0)})
     return folder

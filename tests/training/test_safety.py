@@ -16,8 +16,8 @@ from la_jax import convert
 from la_jax.checkpoints import open_checkpoint
 from la_jax.checkpoints.finetuned import saved_steps
 from la_jax.evaluation.outcomes import Outcome, Prediction
-from la_jax.training import Recipe, draw_shapes, read_log, read_training_set, tower, train
-from la_jax.training.learner import Learner
+from la_jax.training import Recipe, draw_shapes, read_log, read_training_set, step, train
+from la_jax.training.step import TrainingState
 from tests.support import lengthy
 from tests.training.helpers import IN_A_SAVE, IN_A_STEP, assert_same_run, finish, logged, start
 
@@ -43,7 +43,7 @@ def scored(short, command, monkeypatch):
             value = value() if callable(value) else value
             return SimpleNamespace(score=value, outcomes=outcomes(dataset, value >= found_from))
 
-        monkeypatch.setattr("la_jax.training.trainer.validate", score)
+        monkeypatch.setattr("la_jax.training.loop.validate", score)
         words = "--validation", "demo", "--validate-every", 1, "--output", "run"
         return command(*short.words, *words, *flags)
 
@@ -51,11 +51,11 @@ def scored(short, command, monkeypatch):
 
 
 def test_sigterm_saves_and_the_rerun_repeats_only_that_step(short, command):
-    step = random.Random(0).choice([2, 4, 6])  # so that no regular checkpoint precedes it
+    nth = random.Random(0).choice([2, 4, 6])  # so that no regular checkpoint precedes it
     words = *short.words, "--output", Path("run").resolve()
-    ((status, said),) = finish(start(words, [(*IN_A_STEP, step, signal.SIGTERM)]))
-    assert status == 143 and f"Saved step {step - 1} of 6" in said and "Traceback" not in said
-    assert f"Resuming after step {step - 1} of 6" in command(*words).err
+    ((status, said),) = finish(start(words, [(*IN_A_STEP, nth, signal.SIGTERM)]))
+    assert status == 143 and f"Saved step {nth - 1} of 6" in said and "Traceback" not in said
+    assert f"Resuming after step {nth - 1} of 6" in command(*words).err
     assert_same_run("run", short.run)
 
 
@@ -71,13 +71,13 @@ def test_a_second_signal_ends_a_save_and_leaves_the_checkpoint_before(short, com
 
 
 def test_ctrl_c_in_python_saves_and_then_raises(short, tmp_path, monkeypatch):
-    apply = Learner.apply
+    advance = TrainingState.advance
 
     def interrupted(*arguments):
         os.kill(os.getpid(), signal.SIGINT)  # where it must not take effect
-        apply(*arguments)
+        advance(*arguments)
 
-    monkeypatch.setattr(Learner, "apply", interrupted)
+    monkeypatch.setattr(TrainingState, "advance", interrupted)
     recipe = Recipe(rank=2, vision_rank=2, classes_per_query=1, steps=2 * 10**9, batch_size=3)
     with pytest.raises(KeyboardInterrupt):
         train(short.base, read_training_set(short.dataset), tmp_path, recipe, micro_batch_size=2)
@@ -159,15 +159,15 @@ def test_patience_needs_scores(short, command):
 
 
 def test_a_frozen_tower_sees_each_image_once_and_changes_no_loss(short, command, monkeypatch):
-    calls, features = [], tower._features
-    monkeypatch.setattr(tower, "_features", lambda *each: calls.append(1) or features(*each))
+    calls, features = [], step._features
+    monkeypatch.setattr(step, "_features", lambda *each: calls.append(1) or features(*each))
     words = *short.words, "--vision-rank", 0
     assert command(*words, "--output", "run").status == 0
     assert len(calls) == 10  # for 18 examples
     # The first step of `short` has the same model, and the tower within its program.
     assert read_log("run")[0]["loss"] == pytest.approx(read_log(short.run)[0]["loss"], rel=1e-5)
 
-    monkeypatch.setattr(tower, "CACHE_BYTES", 0)
+    monkeypatch.setattr(step, "CACHE_BYTES", 0)
     assert command(*words, "--output", "again").status == 0
     assert len(calls) >= 10 + 17
     assert_same_run("again", "run")

@@ -15,8 +15,7 @@ from la_jax.data.readers import read_dataset
 from la_jax.data.readers.conversations import with_further_images
 from la_jax.errors import DatasetError
 from la_jax.training import Recipe, draw_shapes, read_log, read_training_set
-from la_jax.training.batches import Loader
-from la_jax.training.micro_batches import micro_batches
+from la_jax.training.data import Loader, micro_batches
 from la_jax.training.objective import summed_loss
 from la_jax.training.sequence import NO_TARGET
 from la_jax.training.validation import validate, visual_prompt_score

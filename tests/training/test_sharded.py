@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +14,6 @@ from la_jax.checkpoints import open_checkpoint
 from la_jax.checkpoints.finetuned import saved_steps
 from la_jax.errors import LaJaxError
 from la_jax.evaluation import Processes
-from la_jax.evaluation.meeting import meet
 from tests.support import ROOT, lengthy, slow
 from tests.training.helpers import IN_A_STEP, finish, logged, start
 
@@ -26,12 +24,12 @@ jax.config.update("jax_num_cpu_devices", 4)
 from la_jax import Locator, unpack
 from la_jax.loading import open_model
 from la_jax.training import Recipe
-from la_jax.training.placement import Placement
-from la_jax.training.state import TrainingState
+from la_jax.training.sharding import Placement
+from la_jax.training.step import TrainingState
 
 base, config, devices = open_model("demo", None, None, "exact", None, "cpu")
-state = TrainingState(base, config, Recipe(method="full"), Placement(devices, True), None, 0)
-arrays = jax.tree.leaves((state.learner.trainable, state.learner.optimizer_state))
+state = TrainingState(base, config, Recipe(method="full"), Placement(devices, True))
+arrays = jax.tree.leaves((state.trainable, state.optimizer))
 whole = sum(array.nbytes for array in arrays)
 for at in range(4):
     assert 0.25 <= sum(array.addressable_data(at).nbytes for array in arrays) / whole < 0.26
@@ -124,26 +122,20 @@ def test_two_processes_train_adapters_and_are_refused_together(short, tmp_path):
         assert status == 1 and "seed 0, not 1" in said.splitlines()[-1]
 
 
-@pytest.mark.parametrize(
-    ("index", "cause"), [(0, "Processes 1, 2 have not arrived"), (1, "0 has not answered")]
-)
-def test_a_peer_that_never_arrives_gives_one_line(short, command, index, cause):
+@lengthy
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_peer_that_never_arrives_gives_one_line(short, tmp_path, index):
     flags = "--num-processes", 3, "--process-id", index, "--coordinator", free_address()
-    assert cause in command(*short.words, "--output", "run", *flags, "--start-timeout", 1).error
-
-
-def test_those_that_arrived_learn_who_did_not():
-    address = free_address()
-    with ThreadPoolExecutor() as pool:
-        for waiting in [pool.submit(meet, index, 3, address, 2) for index in range(2)]:
-            with pytest.raises(LaJaxError, match="Process 2 has not arrived"):
-                waiting.result()
+    ((status, said),) = finish(
+        start([*short.words, "--output", tmp_path, *flags, "--start-timeout", 2])
+    )
+    assert status == 1 and "error: Not all 3 processes" in said.splitlines()[-1], said
 
 
 def test_a_port_in_use_is_named():
     taken = socket.create_server(("127.0.0.1", 0))
     with taken, pytest.raises(LaJaxError, match="Cannot listen"):
-        meet(0, 2, f"127.0.0.1:{taken.getsockname()[1]}", 1)
+        Processes(0, 2, f"127.0.0.1:{taken.getsockname()[1]}").join(timeout=1)
 
 
 @pytest.mark.parametrize(

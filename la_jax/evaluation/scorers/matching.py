@@ -1,15 +1,20 @@
-"""Pairing predictions with objects, which all scorers share."""
+"""Pairing predictions with objects, which all scorers share, and the strict metrics of those pairs.
 
-from collections.abc import Callable, Iterable, Sequence
+Strict precision and recall leave nothing out.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from pycocotools import mask as coco_mask
 
-from la_jax.data.dataset import Target
-from la_jax.evaluation.outcomes import Prediction
+from la_jax.data.dataset import CLASS_TASKS, EXPRESSION_TASKS, Dataset, Target, Task
+from la_jax.evaluation.outcomes import Outcome, Prediction
+from la_jax.prompts import label_key
 
 # Written out, because a linspace gives 0.8999… and an IoU may lie exactly on a threshold.
 THRESHOLDS = (0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95)
@@ -17,6 +22,14 @@ THRESHOLDS = (0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95)
 Weights = Float[np.ndarray, " samples"]
 Metrics = dict[str, float]
 Scorer = Callable[[Weights], Metrics]
+
+Verdicts = tuple[np.ndarray, np.ndarray]  # a cell's rows of `Matches.hit` and `Matches.false`
+
+# Two classes beside the dataset's own. Free text is pooled, since few phrases occur twice.
+PHRASES = ""
+UNKNOWN = None
+
+ClassName = str | None
 
 
 @dataclass(slots=True)
@@ -58,7 +71,6 @@ class Matches:
         return ratio(hits, hits + false), ratio(hits, self.objects(weights))
 
 
-Verdicts = tuple[np.ndarray, np.ndarray]  # a cell's rows of `Matches.hit` and `Matches.false`
 Judge = Callable[[Cell], Verdicts]
 
 
@@ -157,3 +169,68 @@ def containment(
     """1 where the prediction's first two numbers lie on the object, else 0."""
     inside = [[target.contains(*p.place[:2]) for target in targets] for p in predictions]
     return np.array(inside, float).reshape(len(predictions), len(targets))
+
+
+def sort_into_cells(
+    dataset: Dataset, outcomes: Sequence[Outcome], tasks: Collection[Task]
+) -> tuple[dict[ClassName, list[Cell]], int]:
+    """Each class's cells, highest-scoring predictions first; and the count of unknown labels."""
+    key = cache(label_key)
+    classes = {key(name): name for name in dataset.classes}
+    by_class: dict[ClassName, list[Cell]] = {}
+    unknown = 0
+    for position, (sample, outcome) in enumerate(zip(dataset.samples, outcomes, strict=True)):
+        if sample.task not in tasks:
+            continue
+        cells: dict[str, Cell] = {}
+        for label, targets in sample.truth.items():
+            cells.setdefault(key(label), Cell(position, label=label)).targets += targets
+        by_name = sample.task in CLASS_TASKS
+        known = classes if by_name else {*cells, *map(key, sample.labels)}
+        # Whatever answers a lone expression is meant for it, however the model rewords it.
+        lone = next(iter(cells)) if sample.task in EXPRESSION_TASKS and len(cells) == 1 else None
+        for prediction in sorted(outcome.predictions, key=lambda p: -p.confidence):
+            label = key(prediction.label) if lone is None else lone
+            unknown += label not in known
+            cells.setdefault(label, Cell(position)).predictions.append(prediction)
+        for label, cell in cells.items():
+            name = classes.get(label, UNKNOWN) if by_name else PHRASES
+            cell.exhaustive = name not in sample.incomplete
+            by_class.setdefault(name, []).append(cell)
+    return by_class, unknown
+
+
+def claim_points(cell: Cell) -> np.ndarray:
+    """The object that each point is the first to lie on, or -1. A box is no point."""
+    is_point = np.reshape([not prediction.is_box for prediction in cell.predictions], (-1, 1))
+    inside = containment(cell.predictions, cell.targets) * is_point
+    return claim(inside, [1], later_wins=False)[:, 0]
+
+
+def judge_points(cell: Cell) -> Verdicts:
+    hit = claim_points(cell)[:, None] >= 0
+    return hit, ~hit
+
+
+def strict_metrics(classes: Sequence[Matches], weights: Weights) -> Metrics:
+    """Means over the classes that have objects. Predictions of any other class are all false,
+    and lower precision by their share of all predictions.
+    """
+    hits = np.array([weights[matches.sample] @ matches.hit for matches in classes])
+    judged = hits + np.array([weights[matches.sample] @ matches.false for matches in classes])
+    objects = np.array([matches.objects(weights) for matches in classes])
+    real = objects > 0
+    precision = ratio(ratio(hits, judged)[real].sum(axis=0), real.sum())
+    precision = precision * ratio(judged[real].sum(axis=0), judged.sum(axis=0))
+    recall = ratio(ratio(hits, objects[:, None]).sum(axis=0), real.sum())
+    if len(precision) == 1:
+        return point_metrics(precision[0], recall[0])
+    return box_metrics(at_thresholds(precision), at_thresholds(recall))
+
+
+def top_box_iou(targets: Sequence[Target], outcome: Outcome) -> float:
+    """The highest-scoring box's best IoU. With no object to find, giving no box scores 1."""
+    boxes = [prediction for prediction in outcome.predictions if prediction.is_box]
+    if not boxes or not targets:
+        return float(not boxes and not targets and not outcome.error)
+    return float(overlaps([max(boxes, key=lambda box: box.confidence)], targets).max())

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -16,12 +16,14 @@ from typing import Any
 _RETRY = 0.05  # seconds
 _PATIENCE = 10  # seconds after the first signal, from when another one ends the process at once
 
-_saving = threading.Event()
-
 
 class Interrupted(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
         self.status = 128 + number  # as a shell reports it
+
+
+class Dropped(BaseException):
+    """Ends a block of `Pending.droppable`. No `except Exception` on its way may keep it."""
 
 
 def exit_when_interrupted() -> None:
@@ -47,9 +49,9 @@ def interruptible(*numbers: int) -> Iterator[None]:
 
     def handle(number: int, frame: FrameType | None) -> None:
         if raised:
-            if time.monotonic() - raised[0] > _PATIENCE and not _saving.is_set():
+            if time.monotonic() - raised[0] > _PATIENCE:
                 _exit(number)
-        elif _saving.is_set() or _is_importing(frame):  # an import would hide it, or break on it
+        elif _is_importing(frame):  # an import would hide it, or break on it
             again_soon(number)
         else:
             raised.append(time.monotonic())
@@ -63,27 +65,67 @@ def interruptible(*numbers: int) -> Iterator[None]:
         else:
             hook(event)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    wanted = [n for n in numbers if is_main and signal.getsignal(n) not in (signal.SIG_IGN, None)]
     hook, sys.unraisablehook = sys.unraisablehook, on_unraisable
-    before = [signal.signal(number, handle) for number in wanted]
-    try:
-        yield
-    finally:
-        is_over.set()
-        sys.unraisablehook = hook
-        for number, handler in zip(wanted, before, strict=True):
-            signal.signal(number, handler)
+    with _handling(numbers, handle, {}):
+        try:
+            yield
+        finally:
+            is_over.set()
+            sys.unraisablehook = hook
+
+
+class Pending:
+    """The signal that waits for a block of `postponed` to end."""
+
+    number = 0  # until there is one
+    may_drop = False
+
+    @contextmanager
+    def droppable(self) -> Iterator[None]:
+        """For long work that changes nothing, and that a later start can do again."""
+        self.may_drop = True
+        try:
+            if self.number:
+                raise Dropped
+            yield
+        finally:
+            self.may_drop = False
 
 
 @contextmanager
-def saving() -> Iterator[None]:
-    """Signals wait until the block ends."""
-    _saving.set()
+def postponed(*, only_first: bool = False) -> Iterator[Pending]:
+    """Signals wait until the block ends. With `only_first`, a second one does not wait."""
+    pending, before = Pending(), dict[int, Any]()
+
+    def note(number: int, _: object) -> None:
+        pending.number = pending.number or number
+        # The system's default is heard even inside XLA. But a notebook must outlive its Ctrl-C.
+        for each, handler in before.items() if only_first else ():
+            is_python = handler is signal.default_int_handler
+            signal.signal(each, handler if is_python else signal.SIG_DFL)
+        if pending.may_drop:
+            raise Dropped
+
+    with _handling((signal.SIGINT, signal.SIGTERM), note, before):
+        yield pending
+    if pending.number:
+        signal.raise_signal(pending.number)
+
+
+@contextmanager
+def _handling(
+    numbers: Iterable[int], handler: Callable[..., None], before: dict[int, Any]
+) -> Iterator[None]:
+    """`before` gets the handlers that it replaces. A signal that is ignored stays so."""
+    is_main = threading.current_thread() is threading.main_thread()
     try:
+        for number in numbers if is_main else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                before[number] = signal.signal(number, handler)
         yield
     finally:
-        _saving.clear()
+        for number, old in before.items():
+            signal.signal(number, old)
 
 
 def _is_importing(frame: FrameType | None) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 
 from la_jax.data.dataset import BOX_TASKS, Dataset, id_key
 from la_jax.data.readers.fields import listed
-from la_jax.evaluation.diagnosis.confusion import Confusion
+from la_jax.evaluation.diagnosis import Confusion
 from la_jax.evaluation.outcomes import Outcome, Prediction
-from la_jax.evaluation.results_file import unknown_category
+from la_jax.evaluation.predictions import unknown_category
 from la_jax.evaluation.scorers.matching import boxes_on_objects, xywh
 
 _EVIDENCE = 200  # samples
@@ -25,7 +25,9 @@ _BOX_FORMS: dict[str, Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.nd
 _UNITS = {"pixels": None, "fractions of the image": 1, "thousandths of the image": 1000}
 
 
-def doubts(dataset: Dataset, outcomes: Sequence[Outcome], confusion: Confusion) -> list[str]:
+def convention_warnings(
+    dataset: Dataset, outcomes: Sequence[Outcome], confusion: Confusion
+) -> list[str]:
     pairs = Counter({(a, p): n for (a, p), n in confusion.items() if a and p is not None})
     return [
         *_unknown_labels(dataset, confusion),

@@ -1,4 +1,7 @@
-"""Files that grow by whole lines, so that an interruption loses at most the line being written."""
+"""A job's output as it grows: by whole lines, and from one command at a time.
+
+An interruption loses at most the line that was being written.
+"""
 
 import contextlib
 import json
@@ -9,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from la_jax.files.writing import cannot_write, is_stream
+from la_jax.errors import OutputError
+from la_jax.files.writing import is_stream, name_beside, writing_to
 
 _SYNC_SECONDS = 2  # at most this much is lost when the power fails
 
@@ -19,7 +23,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path, self._is_file, self._synced = path, not is_stream(path), time.monotonic()
-        with self._reporting():
+        with writing_to(self.path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b" if self._is_file else "ab", buffering=0)
             if size := self._size():
@@ -31,7 +35,7 @@ class Journal:
     def append(self, line: str) -> int:
         """Give the offset at which the line starts. A full disk leaves none of it."""
         data, start = line.encode(), self._size()
-        with self._reporting():
+        with writing_to(self.path):
             try:
                 while data:
                     data = data[self._file.write(data) :]
@@ -50,15 +54,6 @@ class Journal:
     def _size(self) -> int:
         return os.fstat(self._file.fileno()).st_size if self._is_file else 0
 
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise cannot_write(self.path, error) from error
-
 
 def read_journal(path: Path, start: int = 0) -> Iterator[tuple[int, dict[str, Any] | None]]:
     """The offset and the JSON object of each whole line. A damaged line gives None."""
@@ -73,3 +68,30 @@ def read_journal(path: Path, start: int = 0) -> Iterator[tuple[int, dict[str, An
                 record = None
             yield offset, record if isinstance(record, dict) else None
             offset += len(line)
+
+
+@contextlib.contextmanager
+def locked(path: Path, busy: str) -> Iterator[None]:
+    """Keep other commands from writing a file or a folder. Raises `OutputError(busy)` if one is.
+
+    The system drops the lock when its process ends, however it ends.
+    """
+    import filelock
+
+    # Never `path` itself, which `atomic` may replace. A soft lock would outlive a killed process.
+    file = name_beside(Path(os.path.realpath(path)), ".lock")
+    lock = filelock.FileLock(file, timeout=0, fallback_to_soft=False)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock)
+            stack.callback(_remove, file)  # while it is held; filelock then takes a new one
+        except filelock.Timeout as error:
+            raise OutputError(busy) from error
+        except OSError:
+            pass  # some cluster file systems have no locks: go on without one
+        yield
+
+
+def _remove(file: Path) -> None:
+    with contextlib.suppress(OSError):
+        file.unlink()

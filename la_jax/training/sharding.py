@@ -13,7 +13,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from la_jax.config import Backend, Config
+from la_jax.errors import OptionError
 from la_jax.ops.devices import Devices
+from la_jax.runs.processes import Team
 
 COPIES, SHARDS = "copies", "shards"
 BY_EXAMPLE = PartitionSpec((COPIES, SHARDS))
@@ -30,6 +32,15 @@ _SPLITTABLE: dict[Backend, Backend] = {
 class Placement:
     devices: Devices  # of all processes
     shard: bool = False
+
+    @classmethod
+    def of(cls, team: Team, own: Devices, shard: bool) -> "Placement":
+        if team.count == 1:
+            return cls(own, shard)
+        if len(own) < jax.local_device_count(own[0].platform):
+            raise OptionError("Several processes use all their devices: drop the device's number.")
+        devices = sorted(jax.devices(own[0].platform), key=lambda each: each.process_index)
+        return cls(tuple(devices), shard)
 
     @property
     def shards(self) -> int:

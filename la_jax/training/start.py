@@ -1,10 +1,11 @@
-"""Starting or resuming a run. All that needs no model is checked before one is fetched."""
+"""Starting or resuming a run. All that needs no model is checked before JAX is imported."""
 
 import contextlib
 import hashlib
 import json
 import logging
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,15 +14,16 @@ from la_jax.checkpoints import finetuned
 from la_jax.config import Precision, check_count
 from la_jax.data.dataset import Dataset
 from la_jax.data.readers.conversations import with_further_images
-from la_jax.errors import DatasetError, OptionError
+from la_jax.errors import DatasetError, OptionError, TrainingError, install_extra
 from la_jax.evaluation.run import Progress
 from la_jax.files.digests import file_digest
 from la_jax.prompts import category_set
+from la_jax.runs.identity import UNRECORDED
+from la_jax.runs.processes import Team
 from la_jax.runtime.settings import keep_compiled_programs
-from la_jax.training.examples import showable, visual_share
-from la_jax.training.folder import RunFolder, stored_identity
+from la_jax.training.checkpoints import TrainingFolder, stored_identity
+from la_jax.training.data import Loader, showable, visual_share
 from la_jax.training.recipe import BY_BASE, Recipe
-from la_jax.training.running import SAVE_EVERY, Running
 from la_jax.training.split import Split, split
 
 if TYPE_CHECKING:
@@ -29,7 +31,10 @@ if TYPE_CHECKING:
 
     from la_jax.locator import Locator
 
+
 log = logging.getLogger("la_jax.training")
+
+SAVE_EVERY = 200
 
 
 def train(
@@ -62,8 +67,15 @@ def train(
     The keywords from `mmproj` on are those of `Locator.load`. All processes that
     `jax.distributed` has joined must make the same call.
     """
-    running = Running(validate_every, save_every, patience, micro_batch_size, tensorboard, progress)
-    check_count("max_patches", 1 if max_patches is None else max_patches)
+    counts: dict[str, Any] = {
+        "validate_every": validate_every,
+        "save_every": save_every,
+        "patience": patience,
+        "micro_batch_size": micro_batch_size,
+    }
+    for name, count in (*counts.items(), ("max_patches", max_patches)):
+        check_count(name, 1 if count is None else count)
+    _check_installed(tensorboard)
     # What is left open is taken from a stored run, whose defaults may have been others.
     stored = stored_identity(Path(output))
     recipe = recipe.filled(stored)
@@ -75,14 +87,12 @@ def train(
     from la_jax.loading import open_model
     from la_jax.locator import Locator
     from la_jax.ops.devices import describe
-    from la_jax.training.batches import Loader
-    from la_jax.training.placement import Placement
-    from la_jax.training.state import TrainingState
-    from la_jax.training.team import Team
-    from la_jax.training.trainer import Trainer
+    from la_jax.training.loop import Trainer
+    from la_jax.training.sharding import Placement
+    from la_jax.training.step import TrainingState
 
     team = Team()
-    folder = RunFolder(output, team)
+    folder = TrainingFolder(output, team)
     with team.in_contact(), contextlib.ExitStack() as lock:
         digests = _image_digests(data) if team.is_first else []
         joined = team.by_first(lambda: hashlib.sha256("".join(digests).encode()).hexdigest())
@@ -92,7 +102,7 @@ def train(
         with team.together():
             choices = precision, vision_precision, device, max_patches, max_side, base
             start, config, devices = open_model(model, mmproj, revision, *choices)
-            placement = Placement(team.devices(devices), shard)
+            placement = Placement.of(team, devices, shard)
         keep_compiled_programs()
         recipe = recipe.for_base(config)
         size = recipe.classes_per_query or config.classes_per_query
@@ -100,22 +110,27 @@ def train(
         identity = _identity(data, recipe) | identity
         record = team.by_first(finetuned.describe_base, start, model, mmproj, folder.path, base)
         identity |= {"model": record["digest"], "max_patches": config.vision.max_patches}
-        identity |= {"max_side": config.vision.max_side} if max_side else {}
-        step = team.by_first(_step_to_resume, folder, identity)
+        identity["max_side"] = max_side and config.vision.max_side
+        step = team.by_first(folder.check, identity)
+        if identity["mends_digest"] and stored.get("mends_digest") == UNRECORDED:
+            log.warning(
+                "An earlier release trained %s without applying the rotation of some boxes or "
+                "images, as the next steps do: to start afresh, choose another --output.",
+                folder.path,
+            )
         if len(set(team.gather(f"{dataset.digest} {recipe} {shard} {config}"))) > 1:
             raise OptionError("The processes have different settings: give all the same command.")
         with team.together():
             state = TrainingState(start, config, recipe, placement, folder, step)
         log.info("Back end: %s", describe(config, placement.devices))
-        log.info(
-            "Training %s weights on %s samples.", f"{state.weight_count:,}", f"{len(dataset):,}"
-        )
+        weights = sum(array.size for array in state.trainable.values())
+        log.info("Training %s weights on %s samples.", f"{weights:,}", f"{len(dataset):,}")
         if shard:
             _tell_of_shards(placement.shards, len(placement.devices))
         team.by_first(folder.begin, identity, record, tensorboard)
         team.by_first(folder.record_split, [*validation.pictures] if validation else [], digests)
         loader = Loader(dataset, files, config, start.tokenizer, recipe, team)
-        trainer = Trainer(state, loader, folder, validation, running)
+        trainer = Trainer(state, loader, folder, validation, **counts, progress=progress)
         trainer.run()
         if team.by_first(finetuned.better_step, folder.path) is not None:
             del trainer, state  # to make room
@@ -138,22 +153,18 @@ def _identity(data: Split, recipe: Recipe) -> dict[str, Any]:
     """Without what is left to the base."""
     identity = {"set": data.digest, **asdict(recipe)}
     identity = {k: v for k, v in identity.items() if v is not None or k not in BY_BASE}
-    if not recipe.visual_prompts:
-        del identity["visual_prompts"]  # as in the runs of releases without it
     identity["orientation"] = data.training.options.get("orientation")
     identity["mends_digest"] = data.training._mends_digest
     return json.loads(json.dumps(identity, default=lambda number: number.item()))
 
 
-def _step_to_resume(folder: RunFolder, identity: dict[str, Any]) -> int:
-    folder.check(identity)
-    if folder.predates(identity, "mends_digest"):
-        log.warning(
-            "An earlier release trained %s without applying the rotation of some boxes or "
-            "images, as the next steps do: to start afresh, choose another --output.",
-            folder.path,
+def _check_installed(tensorboard: bool) -> None:
+    if not (find_spec("optax") and find_spec("orbax")):
+        raise TrainingError(
+            f"Fine-tuning needs optax and orbax-checkpoint: {install_extra('train')}."
         )
-    return folder.last_step
+    if tensorboard and not find_spec("tensorboardX"):
+        raise TrainingError(f"Events need tensorboardX: {install_extra('tensorboard')}.")
 
 
 def _tell_of_shards(shards: int, devices: int) -> None:

@@ -15,19 +15,16 @@ from la_jax.errors import TrainingError, is_out_of_memory
 from la_jax.evaluation import Evaluation
 from la_jax.evaluation.comparison import is_clearly_worse
 from la_jax.evaluation.outcomes import Outcome
+from la_jax.evaluation.run import Progress
 from la_jax.locator import Locator
-from la_jax.training.batches import Loader
-from la_jax.training.folder import Best, RunFolder, read_log
-from la_jax.training.learner import Gradient
-from la_jax.training.micro_batches import micro_batches
-from la_jax.training.objective import Batch
-from la_jax.training.running import Running
-from la_jax.training.sequence import NO_TARGET
-from la_jax.training.state import TrainingState
-from la_jax.training.stopping import Dropped, Stop
+from la_jax.runs.signals import Dropped, Pending, postponed
+from la_jax.training.checkpoints import Best, TrainingFolder, read_log
+from la_jax.training.data import Loader, TrainingBatch
+from la_jax.training.step import Gradient, TrainingState
 from la_jax.training.validation import validate, visual_prompt_score
 
 log = logging.getLogger("la_jax.training")
+
 
 _SAVE_SECONDS = 600  # on a CPU, the steps between two saves could take all night
 _REPORTS, _VALIDATIONS = 20, 4  # in a whole run
@@ -38,14 +35,21 @@ class Trainer:
         self,
         state: TrainingState,
         loader: Loader,
-        folder: RunFolder,
+        folder: TrainingFolder,
         validation: Dataset | None,
-        running: Running,
+        *,
+        validate_every: int | None,
+        save_every: int,
+        patience: int | None,
+        micro_batch_size: int | None,
+        progress: Progress | None,
     ) -> None:
         self._state, self._loader, self._folder = state, loader, folder
-        self._validation, self._running = validation, running
-        self._team, self._stop = loader.team, Stop()
+        self._validation, self._team, self._signal = validation, loader.team, Pending()
         self._total = loader.recipe.total_steps(len(loader.dataset))
+        self._validate_every = validate_every or math.ceil(self._total / _VALIDATIONS)
+        self._save_every, self._patience = save_every, patience
+        self._micro_batch_size, self._progress = micro_batch_size, progress
         self._saved_step, self._saved_at = state.step, time.monotonic()
         self._scores: dict[int, float] = dict(self._team.by_first(self._logged_scores))
         best = validation and self._team.by_first(folder.best, validation.digest)
@@ -59,7 +63,7 @@ class Trainer:
             log.info("%s has taken all its %d steps.", self._folder.path, total)
         elif step:
             log.info("Resuming after step %d of %d.", step, total)
-        with self._stop:
+        with postponed(only_first=True) as self._signal:
             with contextlib.suppress(Dropped):
                 self._validate_if_due()
                 self._take_steps()
@@ -67,17 +71,17 @@ class Trainer:
             self._team.by_first(self._folder.draw_curves)
             if self._is_told_to_stop() and (step := self._state.step):
                 log.info("Saved step %d of %d: repeat the command to go on.", step, total)
-        if not self._stop.number:
+        if not self._signal.number:
             self._conclude()
 
     def locator(self, device: str | jax.Device) -> Locator:
         """Good until the next step."""
-        loader, params = self._loader, self._state.learner.params()
+        loader, params = self._loader, self._state.params()
         home = None if self._state.placement.is_sharded else device
         return Locator(loader.config, params, loader.tokenizer, device=home)
 
     def _take_steps(self) -> None:
-        state, total, progress = self._state, self._total, self._running.progress
+        state, total, progress = self._state, self._total, self._progress
         numbers: Iterable[int] = range(state.step + 1, total + 1)
         if progress and state.step < total:
             numbers = progress(numbers, total=total - state.step, unit="step")
@@ -94,15 +98,15 @@ class Trainer:
                     self._save()
                 self._validate_if_due()
 
-    def _take_step(self, examples: list[Batch], position: int) -> float:
+    def _take_step(self, examples: list[TrainingBatch], position: int) -> float:
         state, began = self._state, time.monotonic()
         # A process that dropped its part would leave the others waiting.
-        with self._stop.droppable() if self._team.count == 1 else contextlib.nullcontext():
+        with self._signal.droppable() if self._team.count == 1 else contextlib.nullcontext():
             gradient = self._gradient(examples)
         seconds = round(time.monotonic() - began, 3)
         # Only now are the last step's weights known to give a finite loss.
         is_late = any(self._team.gather(began - self._saved_at > _SAVE_SECONDS))
-        if (state.step % self._running.save_every == 0 or is_late) and self._save():
+        if (state.step % self._save_every == 0 or is_late) and self._save():
             self._team.by_first(self._folder.draw_curves)
         rate = self._loader.recipe.rate_at(state.step + 1, self._total)
         state.advance(gradient, rate, position)
@@ -111,26 +115,22 @@ class Trainer:
         )
         return gradient.loss
 
-    def _gradient(self, examples: list[Batch]) -> Gradient:
-        state, team = self._state, self._team
-        targets = sum(int((each.sequence.targets != NO_TARGET).sum()) for each in examples)
-        sizes = len(state.placement.own_devices), self._running.micro_batch_size
+    def _gradient(self, examples: list[TrainingBatch]) -> Gradient:
+        step = self._state.step + 1
         try:
-            examples = state.learner.prepared(examples)
-            parts = micro_batches(examples, self._loader.config, *sizes, team.largest)
-            gradient = state.learner.gradient(parts, sum(team.gather(targets)))
+            gradient = self._state.gradient(examples, self._team, self._micro_batch_size)
         except (RuntimeError, ValueError) as error:
             if not is_out_of_memory(error):
                 raise
             remedy = "lower --micro-batch-size or --max-patches, or use a quantized model"
-            raise TrainingError(f"Out of memory at step {state.step + 1}: {remedy}.") from error
+            raise TrainingError(f"Out of memory at step {step}: {remedy}.") from error
         if not math.isfinite(gradient.loss + gradient.norm):
-            raise self._diverged(f"The loss or its gradient at step {state.step + 1} is")
+            raise self._diverged(f"The loss or its gradient at step {step} is")
         return gradient
 
     def _validate_if_due(self) -> None:
         step, validation, total = self._state.step, self._validation, self._total
-        every = self._running.validate_every or math.ceil(total / _VALIDATIONS)
+        every = self._validate_every
         if validation is None or step in self._scores or (step % every and step < total):
             return
         locator = self.locator(self._state.placement.own_devices[0])
@@ -152,7 +152,7 @@ class Trainer:
     def _score(self, locator: Locator, validation: Dataset) -> dict[str, float]:
         """Nothing, if a signal came meanwhile."""
         arguments = locator, validation, self._loader.recipe
-        with contextlib.suppress(Dropped), self._stop.droppable():
+        with contextlib.suppress(Dropped), self._signal.droppable():
             evaluation, visual = validate(*arguments), visual_prompt_score(*arguments)
             self._outcomes = evaluation.outcomes
             more = {} if visual is None else {"visual_prompt_validation": visual}
@@ -172,13 +172,13 @@ class Trainer:
         return [(entry["step"], entry["validation"]) for entry in entries if "validation" in entry]
 
     def _is_told_to_stop(self) -> bool:
-        (number,) = self._team.largest(self._stop.number)
+        (number,) = self._team.largest(self._signal.number)
         if number:  # a signal that came while they agreed must not be overwritten
-            self._stop.number = number
+            self._signal.number = number
         return bool(number)
 
     def _has_stalled(self) -> bool:
-        best, patience = self._best, self._running.patience
+        best, patience = self._best, self._patience
         return bool(best and patience and sum(at > best.step for at in self._scores) >= patience)
 
     def _conclude(self) -> None:
@@ -213,7 +213,7 @@ class Trainer:
         """False if this step is saved already."""
         if (step := self._state.step) == self._saved_step:
             return False
-        if not self._state.learner.is_finite():
+        if not self._state.is_finite():
             raise self._diverged(f"The weights after step {step} are")
         self._folder.save(step, self._state.weights(), self._state.rest())
         self._saved_step, self._saved_at = step, time.monotonic()

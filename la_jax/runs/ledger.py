@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from la_jax.files.digests import file_digest
-from la_jax.files.journal import Journal, read_journal
 from la_jax.files.writing import atomic, free_name, is_stream
+from la_jax.runs.journal import Journal, read_journal
 
-log = logging.getLogger("la_jax.files")
+log = logging.getLogger("la_jax.runs")
+
 
 NAME, VERSION = ".la-jax-written", 1
 

@@ -14,10 +14,11 @@ from typing import NoReturn, TypeVar
 
 from tqdm import tqdm
 
-from la_jax.cli import signals
 from la_jax.errors import LaJaxError, is_out_of_memory
+from la_jax.runs import signals
 
 log = logging.getLogger("la_jax")
+
 
 # What a shell reports for a process ended by SIGINT, SIGPIPE and SIGTERM.
 INTERRUPTED = 130
@@ -39,7 +40,7 @@ def run(command: Callable[[], int | None], quiet: bool = False, also_on: Iterabl
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     with (
         _messages_on_stderr(quiet),
-        _fewer_collections(),
+        collecting_garbage_after(20_000),  # importing and tracing make little of it
         signals.interruptible(signal.SIGINT, *also_on),
     ):
         try:
@@ -86,6 +87,17 @@ def progress(iterable: Iterable[Item], total: int | None, unit: str) -> Iterator
                 told = now
 
 
+@contextlib.contextmanager
+def collecting_garbage_after(objects: int) -> Iterator[None]:
+    """A search for cycles is slow when there are many objects. With 0 there is no search."""
+    before = gc.get_threshold()
+    gc.set_threshold(objects)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 class _Messages(logging.Handler):
     """One line a message, written above any progress bar."""
 
@@ -108,17 +120,6 @@ def _messages_on_stderr(quiet: bool) -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
-
-
-@contextlib.contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Importing and tracing make many objects and little garbage, so collecting slows a start."""
-    before = gc.get_threshold()
-    gc.set_threshold(20_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 def _drop_unwritable_output() -> None:

@@ -1,16 +1,18 @@
-"""A training run's folder: its settings, checkpoints and log, safe against interruption.
+"""A training run's folder: its settings, its checkpoints, and its log with the curves of it.
 
 `checkpoints/finetuned.py` describes the layout, and reads it as a model.
 """
 
 import contextlib
 import json
+import logging
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,23 +20,32 @@ from la_jax.checkpoints import finetuned
 from la_jax.checkpoints.orbax import quiet_orbax, restore, writer
 from la_jax.checkpoints.settings import Fields
 from la_jax.data.dataset import Dataset
-from la_jax.errors import CheckpointError, OutputError
-from la_jax.evaluation.folder import Identity, check_same_run
+from la_jax.errors import CheckpointError, OutputError, install_extra
 from la_jax.evaluation.outcomes import Outcome
-from la_jax.files import atomic, cannot_write, check_writable, locked, read_journal, write_text
-from la_jax.training import curves
+from la_jax.files import atomic, cannot_write, check_writable, clear_leftovers, write_text
+from la_jax.files.writing import writing_to
+from la_jax.runs.identity import Identity, check_same_run
+from la_jax.runs.journal import Journal, locked, read_journal
+from la_jax.runs.processes import Team
 from la_jax.training.recipe import LORA_SCALE
 
-if TYPE_CHECKING:
-    from la_jax.training.team import Team
+log = logging.getLogger("la_jax.training")
+
 
 Arrays = dict[str, Any]  # by path
 
 _LOG, _STATE, _SCORE, _CURVES, _EVENTS = "log.jsonl", "state", "score.json", "curves.png", "events"
 _OUTCOMES = "predictions.jsonl"
 _SAVING_GB = 4  # of a sharded state that a host holds at a time
-_NEWER = "mends_digest", "images_digest"  # the first release's identities lack these
 _KEPT = 2  # so that the next save does not delete a checkpoint that another command is reading
+
+Entry = Mapping[str, Any]  # a line of the log
+
+_PANELS = {
+    "loss": ["loss"],
+    "learning rate": ["learning_rate"],
+    "validation score": ["validation", "visual_prompt_validation"],
+}
 
 
 class Best(NamedTuple):
@@ -45,35 +56,23 @@ class Best(NamedTuple):
 def read_log(run: str | PathLike[str]) -> list[dict[str, Any]]:
     """Each step's `loss`, `gradient_norm`, `learning_rate` and `seconds`; each `validation`."""
     finetuned.read_record(Path(run))
-    path, entries = Path(run) / _LOG, []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        with contextlib.suppress(ValueError):  # the last line may have been cut short
-            if isinstance(entry := json.loads(line), dict) and isinstance(entry.get("step"), int):
-                entries.append(entry)
-    return entries
+    lines = read_journal(Path(run) / _LOG)
+    return [entry for _, entry in lines if entry and isinstance(entry.get("step"), int)]
 
 
 def stored_identity(run: Path) -> Identity:
     """Empty unless there is a checkpoint to resume from."""
-    return _identity(run) if finetuned.saved_steps(run) and finetuned.run_of(run) == run else {}
+    can_resume = finetuned.saved_steps(run) and finetuned.run_of(run) == run
+    return finetuned.read_record(run).section("identity").values if can_resume else {}
 
 
-def _identity(run: Path) -> Identity:
-    return finetuned.read_record(run).section("identity").values
-
-
-class RunFolder:
+class TrainingFolder:
     """All processes save and load together. Everything else is for the first."""
 
-    def __init__(self, path: str | PathLike[str], team: "Team") -> None:
+    def __init__(self, path: str | PathLike[str], team: Team) -> None:
         self.path, self._team = Path(path), team
-        self._events: curves.Events | None = None
+        self._events: "Events | None" = None
         self._marker = self.path / finetuned.MARKER
-
-    @property
-    def last_step(self) -> int:
-        """That of the latest checkpoint, or 0."""
-        return max(finetuned.saved_steps(self.path), default=0)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -89,37 +88,34 @@ class RunFolder:
                 if self._events:
                     self._events.close()
 
-    def check(self, identity: Identity) -> None:
-        """Refuse to resume from the checkpoint of a run with another identity."""
-        if not self.last_step:
-            return
-        unrecorded = {name: identity[name] for name in _NEWER if name in identity}
+    def check(self, identity: Identity) -> int:
+        """Refuse the checkpoint of a run with another identity. Gives the step to resume from."""
         hint = f" (with --model {self.path} to train it further)"
-        check_same_run(self.path, {**unrecorded, **_identity(self.path)}, identity, hint)
-
-    def predates(self, identity: Identity, name: str) -> bool:
-        """Whether the checkpoints come from a release that knew nothing of this field."""
-        return bool(self.last_step and identity[name]) and name not in _identity(self.path)
+        if before := stored_identity(self.path):
+            check_same_run(self.path, before, identity, hint)
+        return _last_step(self.path)
 
     def begin(self, identity: Identity, base: Mapping[str, Any], tensorboard: bool) -> None:
         """Write the marker, and forget whatever came after the latest checkpoint."""
         record = {"format": finetuned.FORMAT, "version": finetuned.VERSION, "base": base}
         record |= {"lora_scale": LORA_SCALE, "identity": identity}
         write_text(self._marker, json.dumps(record, indent=1) + "\n")
-        last = self.last_step
+        last = _last_step(self.path)
         kept = [entry for entry in read_log(self.path) if last and entry["step"] <= last]
         write_text(self.path / _LOG, "".join(json.dumps(entry) + "\n" for entry in kept))
         if not last:  # it may be from other settings
-            _remove_all_but(0, self.path, finetuned.BEST)
+            _remove_steps(self.path, finetuned.BEST)
             self.record_setback(0, None)
         if tensorboard:
-            self._events = curves.Events(kept, self.path / _EVENTS)
+            self._events = Events(kept, self.path / _EVENTS)
         for parent in self.path, self.path / finetuned.CHECKPOINTS, self.path / finetuned.BEST:
-            for unfinished in parent.glob(".partial-*"):
-                shutil.rmtree(unfinished, ignore_errors=True)
+            clear_leftovers(parent)
 
     def record_split(self, held_out: list[str], trained_on: list[str]) -> None:
-        record = {"version": finetuned.VERSION, **finetuned.Split(held_out, trained_on)._asdict()}
+        record = {
+            "version": finetuned.VERSION,
+            **finetuned.RecordedSplit(held_out, trained_on)._asdict(),
+        }
         write_text(self.path / finetuned.SPLIT, json.dumps(record, indent=1) + "\n")
 
     def record_setback(self, step: int, best: Best | None) -> None:
@@ -131,22 +127,20 @@ class RunFolder:
             write_text(self.path / finetuned.SETBACK, json.dumps(record) + "\n")
 
     def log(self, step: int, **metrics: float) -> None:
-        try:
-            with (self.path / _LOG).open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": step, **metrics}) + "\n")
-        except OSError as error:
-            raise cannot_write(self.path / _LOG, error) from error
+        with contextlib.closing(Journal(self.path / _LOG)) as journal:
+            journal.append(json.dumps({"step": step, **metrics}) + "\n")
         if self._events:
             self._events.add({"step": step, **metrics})
 
     def draw_curves(self) -> None:
         if entries := read_log(self.path):
-            curves.draw_curves(entries, self.path / _CURVES)
+            _draw_curves(entries, self.path / _CURVES)
 
     def save(self, step: int, weights: Arrays, state: Arrays) -> None:
         trees = {finetuned.WEIGHTS: weights, _STATE: state}
         self._write(self.path / finetuned.CHECKPOINTS / str(step), trees, {})
-        self._team.by_first(_remove_all_but, _KEPT, self.path, finetuned.CHECKPOINTS)
+        latest = sorted(finetuned.saved_steps(self.path))[-_KEPT:]
+        self._team.by_first(_remove_steps, self.path, finetuned.CHECKPOINTS, latest)
 
     def save_best(
         self, best: Best, validation: Dataset, outcomes: Sequence[Outcome], weights: Arrays
@@ -159,7 +153,7 @@ class RunFolder:
         )
         self._team.by_first(_remove, target)  # a step can be taken again, after a kill
         self._write(target, {finetuned.WEIGHTS: weights}, {_SCORE: score, _OUTCOMES: lines})
-        self._team.by_first(self._keep_as_best, best.step)
+        self._team.by_first(_remove_steps, self.path, finetuned.BEST, [best.step])
 
     def best(self, validation: str) -> Best | None:
         """None too if it was scored on another dataset."""
@@ -170,7 +164,7 @@ class RunFolder:
         return Best(max(saved), scored.values["score"]) if is_comparable else None
 
     def outcomes_of(self, best: Best) -> list[Outcome]:
-        """None are there if an earlier release saved it."""
+        """Empty if they were not stored."""
         lines = read_journal(self.path / finetuned.BEST / str(best.step) / _OUTCOMES)
         return [Outcome.from_record(line) for _, line in lines if line]
 
@@ -215,15 +209,15 @@ class RunFolder:
                 self._team.by_first(write_text, draft / name, text)
             self._team.by_first(drafting.close)
 
-    def _keep_as_best(self, step: int) -> None:
-        for other, folder in finetuned.saved_steps(self.path, finetuned.BEST).items():
-            if other != step:
-                _remove(folder)
+
+def _last_step(run: Path) -> int:
+    return max(finetuned.saved_steps(run), default=0)
 
 
-def _remove_all_but(latest: int, run: Path, kind: str) -> None:
-    for _, old in sorted(finetuned.saved_steps(run, kind).items(), reverse=True)[latest:]:
-        _remove(old)
+def _remove_steps(run: Path, kind: str, keep: Collection[int] = ()) -> None:
+    for step, old in finetuned.saved_steps(run, kind).items():
+        if step not in keep:
+            _remove(old)
 
 
 def _remove(checkpoint: Path) -> None:
@@ -237,3 +231,46 @@ def _shapes(arrays: Arrays) -> dict[str, Any]:
     return {
         path: (np.shape(array), getattr(array, "dtype", None)) for path, array in arrays.items()
     }
+
+
+def _draw_curves(entries: Sequence[Entry], path: Path) -> None:
+    if not find_spec("matplotlib"):
+        log.info("For %s, %s.", path.name, install_extra("train"))
+        return
+    from matplotlib.figure import Figure
+
+    present = {name for entry in entries for name in entry}
+    panels = {title: names for title, names in _PANELS.items() if names[0] in present}
+    figure = Figure((7, 2.2 * len(panels)), layout="constrained")
+    column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    for axes, (title, names) in zip(column, panels.items(), strict=True):
+        for name in filter(present.__contains__, names):
+            steps, values = zip(*((e["step"], e[name]) for e in entries if name in e), strict=True)
+            axes.plot(steps, values, marker="o" if len(steps) < 50 else "", label=name)
+        axes.set(ylabel=title, ylim=(0, None))
+        if len(axes.lines) > 1:
+            axes.legend()
+    column[-1].set(xlabel="step")
+    with atomic(path) as draft:
+        figure.savefig(draft)
+
+
+class Events:
+    """The log for TensorBoard, written afresh at each start so that a repeated step shows once."""
+
+    def __init__(self, entries: Sequence[Entry], folder: Path) -> None:
+        from tensorboardX import SummaryWriter
+
+        with writing_to(folder):
+            for earlier in folder.glob("events.out.tfevents.*"):
+                earlier.unlink()
+            self._writer = SummaryWriter(str(folder.resolve()), flush_secs=10)
+        for entry in entries:
+            self.add(entry)
+
+    def add(self, entry: Entry) -> None:
+        for name in entry.keys() - {"step"}:
+            self._writer.add_scalar(name, entry[name], entry["step"])
+
+    def close(self) -> None:
+        self._writer.close()

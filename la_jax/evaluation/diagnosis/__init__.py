@@ -1,1 +1,0 @@
-"""Why a model failed: a verdict on each prediction and object, and what the verdicts add up to."""
