@@ -1,12 +1,11 @@
 """The time and memory of a LoRA step of the official recipe, on one image of 448x448.
 
-    python -m benchmarks.finetune_step --model standin-q4_k.gguf [--baseline OLDER_CHECKOUT]
+    python -m benchmarks.finetune_step --model standin-q4_k.gguf
 
 Ends with status 1 if it takes 16 GB or more.
 """
 
 import argparse
-import contextlib
 import json
 import sys
 import tempfile
@@ -44,39 +43,26 @@ def write_set(folder: Path, images: int = 1) -> Path:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, type=Path)
-    parser.add_argument("--baseline", type=Path, help="another checkout, to time too")
     parser.add_argument("--steps", type=int, default=3, help="the first includes compiling")
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument(
         "--images", type=int, default=1, help="with as many as steps, no image comes twice"
     )
     args = parser.parse_args()
-    checkouts = {"this": Path(__file__).parent.parent, "baseline": args.baseline}
-    rows = {name: _train(checkout, args) for name, checkout in checkouts.items() if checkout}
-    header = ["", "First step, s", "Later steps, s", "Peak, GB", "Checkpoint, GB", "Losses"]
-    print_table(
-        header,
-        (
-            [name, *(f"{each:.1f}" for each in figures), ", ".join(f"{x:.3f}" for x in losses)]
-            for name, (figures, losses) in rows.items()
-        ),
-    )
-    return int(rows["this"][0][2] >= LIMIT_GB)
-
-
-def _train(checkout: Path, args: argparse.Namespace) -> tuple[list[float], list[float]]:
-    """The figures of the table, and each step's loss."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         command = [sys.executable, "-m", "la_jax.finetune", "--model", args.model.resolve()]
         command += ["--annotations", write_set(folder, args.images), "--output", folder / "run"]
-        with contextlib.chdir(checkout):
-            whole = measure([*command, "--steps", args.steps, "--batch-size", args.batch_size])
+        whole = measure([*command, "--steps", args.steps, "--batch-size", args.batch_size])
         steps = read_log(folder / "run")
         saved = filter(Path.is_file, folder.glob(f"run/checkpoints/{args.steps}/**/*"))
         saved_gb = sum(file.stat().st_size for file in saved) / 1e9
     first, *later = (step["seconds"] for step in steps)
-    return [first, median(later or [first]), whole.peak_gb, saved_gb], [s["loss"] for s in steps]
+    figures = first, median(later or [first]), whole.peak_gb, saved_gb
+    losses = ", ".join(f"{step['loss']:.3f}" for step in steps)
+    header = ["First step, s", "Later steps, s", "Peak, GB", "Checkpoint, GB", "Losses"]
+    print_table(header, [[*(f"{each:.1f}" for each in figures), losses]])
+    return int(whole.peak_gb >= LIMIT_GB)
 
 
 if __name__ == "__main__":

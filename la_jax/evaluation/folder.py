@@ -233,7 +233,7 @@ class ImageCheck:
         return valid
 
     def _was_guessed(self, sample: Sample) -> bool:
-        """Lines with no digest are from when any file that ended a missing image's name did."""
+        """The release that stored no digests took any file that ended a missing image's name."""
         if sample.file_name in self._found:  # it is only outside this run's subset
             return False
         names = map(parts_of, (sample.file_name, sample.url_name))

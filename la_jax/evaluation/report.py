@@ -34,7 +34,7 @@ from la_jax.evaluation.scorers.matching import ClassName
 from la_jax.evaluation.scores import Scores
 from la_jax.files.paths import public_name, without_folders
 
-FAILURES = 200
+FAILURES = 200  # listed in a report
 
 # The identity keeps its released names.
 _WORDS = {"set": "dataset digest", "model": "model digest", "mends_digest": "mended boxes' digest"}

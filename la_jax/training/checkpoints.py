@@ -31,16 +31,13 @@ from la_jax.training.recipe import LORA_SCALE
 
 log = logging.getLogger("la_jax.training")
 
-
 Arrays = dict[str, Any]  # by path
+Entry = Mapping[str, Any]  # a line of the log
 
 _LOG, _STATE, _SCORE, _CURVES, _EVENTS = "log.jsonl", "state", "score.json", "curves.png", "events"
 _OUTCOMES = "predictions.jsonl"
 _SAVING_GB = 4  # of a sharded state that a host holds at a time
 _KEPT = 2  # so that the next save does not delete a checkpoint that another command is reading
-
-Entry = Mapping[str, Any]  # a line of the log
-
 _PANELS = {
     "loss": ["loss"],
     "learning rate": ["learning_rate"],

@@ -112,7 +112,7 @@ def train(
         identity |= {"model": record["digest"], "max_patches": config.vision.max_patches}
         identity["max_side"] = max_side and config.vision.max_side
         step = team.by_first(folder.check, identity)
-        if identity["mends_digest"] and stored.get("mends_digest") == UNRECORDED:
+        if team.is_first and identity["mends_digest"] and stored.get("mends_digest") == UNRECORDED:
             log.warning(
                 "An earlier release trained %s without applying the rotation of some boxes or "
                 "images, as the next steps do: to start afresh, choose another --output.",

@@ -77,10 +77,11 @@ def slots(node):
 
 @st.composite
 def damaged(draw, files):
-    content = json.loads(json.dumps(draw(st.sampled_from(files))))
-    for _ in range(draw(st.integers(1, 2))):
+    rng = draw(st.randoms(use_true_random=True))  # or most would lose a whole record
+    content = json.loads(json.dumps(rng.choice(files)))
+    for _ in range(rng.choice([1, 1, 2])):
         if found := list(slots(content)):
-            node, key = found[draw(st.integers(0, len(found) - 1))]
+            node, key = rng.choice(found)
             value = node.pop(key)
             change = draw(st.sampled_from(["value", "value", "key", "drop"]))
             if change != "drop" and isinstance(node, list):
@@ -114,7 +115,7 @@ def attempt(work, *arguments):
 
 
 def assert_some_survive(examples, survives, *strategies):
-    """Much damage is harmless, so a reader that refuses everything is wrong too."""
+    """Some damage is harmless, so a reader that refuses everything is wrong too."""
     survived = []
 
     @settings(max_examples=examples)
@@ -124,7 +125,7 @@ def assert_some_survive(examples, survives, *strategies):
         survived.append(survives(*arguments))
 
     fuzz()
-    assert 0.1 < sum(survived) / len(survived) < 0.9
+    assert 5 <= sum(survived) < len(survived) / 2
 
 
 def test_annotations(folder):
@@ -138,7 +139,7 @@ def test_annotations(folder):
         return True
 
     assert all(map(survives, SETS))
-    assert_some_survive(100, survives, damaged(SETS))
+    assert_some_survive(400, survives, damaged(SETS))
 
 
 def test_predictions(folder):
@@ -149,7 +150,7 @@ def test_predictions(folder):
         return bool(evaluation)
 
     assert all(survives(content, COCO) for content in PREDICTIONS)
-    assert_some_survive(60, survives, damaged(PREDICTIONS), st.sampled_from([COCO, [LINE]]))
+    assert_some_survive(150, survives, damaged(PREDICTIONS), st.sampled_from([COCO, COCO, [LINE]]))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

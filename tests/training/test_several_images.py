@@ -187,4 +187,4 @@ def test_a_run_teaches_visual_prompts_and_resumes_only_with_them(command, tmp_pa
     assert command(*words, "--visual-prompts", 1).status == 0
     assert all(0 < entry["gradient_norm"] < np.inf for entry in read_log("run"))
     assert json.loads((tmp_path / "run/finetune.json").read_text())["identity"]["visual_prompts"]
-    assert "visual_prompts 1.0, not None" in command(*words).error
+    assert "visual_prompts 1.0, not 0.0" in command(*words).error

@@ -14,6 +14,7 @@ from la_jax.checkpoints import open_checkpoint
 from la_jax.checkpoints.finetuned import saved_steps
 from la_jax.errors import LaJaxError
 from la_jax.evaluation import Processes
+from la_jax.training import draw_shapes
 from tests.support import ROOT, lengthy, slow
 from tests.training.helpers import IN_A_STEP, finish, logged, start
 
@@ -107,7 +108,9 @@ def test_two_processes_lose_nothing_to_a_signal_or_a_kill(full, short, tmp_path)
     assert status == 1 and "error: Another process of the run has ended" in said, said
     assert "step 2" in open_checkpoint(tmp_path).layout
 
-    done = two_processes([*words, "--validation", short.dataset, "--validate-every", 9], devices=2)
+    other = draw_shapes(short.folder / "other", 2, seed=5)
+    flags = "--validation", other, "--validation-images", other.parent, "--validate-every", 9
+    done = two_processes([*words, *flags], devices=2)
     assert [status for status, _ in done] == [0, 0], done
     assert_same_losses(tmp_path, full.run)
     assert "step 4" in open_checkpoint(tmp_path / "best").layout
