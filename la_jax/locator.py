@@ -231,7 +231,10 @@ class Locator:
         depends on what else is in it, so on a CPU `repeatable` groups share none by default.
         """
         requests = Requests(self._current_engine(), options)
-        made = (g and (g[0], [*map(requests.of_item, count(), g[1])]) for g in groups)
+        made = (
+            None if group is None else (group[0], list(map(requests.of_item, count(), group[1])))
+            for group in groups
+        )
         one_by_one = repeatable and batch_size is None and requests.engine.is_on_cpu
         scheduler = Scheduler(requests.engine.devices, batch_size)
         return scheduler.in_order(made, bool(requests.tiling), one_by_one)

@@ -39,14 +39,14 @@ _AS_IMPORTED = _read()
 
 
 @cache
-def stamp() -> str:
+def code_stamp() -> str:
     """What a stored run remembers: the version, and a digest of the code that decides answers."""
     return f"{__version__} {_syntax_digest(map(_tree, _AS_IMPORTED))}"
 
 
 def was_edited_since(stored: object) -> bool:
     """Other code under the same version is an edit. Under another version, it is an upgrade."""
-    return str(stored).startswith(f"{__version__} ") and stored != stamp()
+    return str(stored).startswith(f"{__version__} ") and stored != code_stamp()
 
 
 def functions_digest(functions: Iterable[Any]) -> str:

@@ -128,7 +128,7 @@ def describe_system() -> dict[str, str]:
     edited = ", patched" if edits.patches() else ""
     variables = " ".join(f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ)
     return {
-        "la-jax": f"{source.stamp()}{edited}, on Python {platform.python_version()}",
+        "la-jax": f"{source.code_stamp()}{edited}, on Python {platform.python_version()}",
         "with": ", ".join(filter(None, map(_version, (*_LIBRARIES, *_PLUGINS)))),
         "system": f"{platform.system()} {platform.machine()}, {_processor()}, {cores()} threads",
         **({"set": variables} if variables else {}),

@@ -23,16 +23,9 @@ from la_jax.config import check_choice
 from la_jax.conversion import huggingface, locate_cpp, orbax, peft
 from la_jax.conversion.stream import Stream
 from la_jax.errors import OptionError, OutputError
-from la_jax.files import (
-    atomic,
-    cannot_write,
-    check_writable,
-    clear_leftovers,
-    free_name,
-    in_bytes,
-    locked,
-)
+from la_jax.files import atomic, cannot_write, check_writable, clear_leftovers, free_name, in_bytes
 from la_jax.formats import FLOAT_TYPES, Format, Tensor
+from la_jax.runs.journal import locked
 from la_jax.runtime.settings import cores
 
 log = logging.getLogger(__name__)

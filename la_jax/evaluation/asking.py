@@ -13,9 +13,9 @@ import numpy as np
 from la_jax.data.dataset import Dataset, Sample
 from la_jax.data.images import Framed, load_image
 from la_jax.errors import ImageError, LaJaxError
-from la_jax.evaluation.outcomes import Answer, Outcome, Prediction
-from la_jax.evaluation.paper_parser import parse_like_paper
-from la_jax.evaluation.questions import Question, Settings, questions
+from la_jax.evaluation.outcomes import Outcome, Prediction, RawAnswer
+from la_jax.evaluation.questions import SampleQuestion, Settings, questions
+from la_jax.evaluation.scorers.paper import parse_like_paper
 from la_jax.files.digests import file_digest
 from la_jax.result import Result
 
@@ -72,7 +72,7 @@ class _Asked(NamedTuple):
 
     position: int
     about_image: Outcome
-    questions: Sequence[Question] = ()
+    questions: Sequence[SampleQuestion] = ()
     size: tuple[int, int] = (0, 0)  # of the annotated image
 
     def outcome(self, results: Sequence[Result | LaJaxError], settings: Settings) -> Outcome:
@@ -86,7 +86,7 @@ class _Asked(NamedTuple):
             if question.names_answer:
                 found = [p._replace(label=question.labels[0]) for p in found if not p.is_box]
             predictions += found
-            answers.append(Answer(question.prompt.text, result.answer, result.stop_reason))
+            answers.append(RawAnswer(question.prompt.text, result.answer, result.stop_reason))
             unanswered += result.unanswered
         return replace(
             self.about_image,

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from la_jax.config import Options, precision_of
 from la_jax.errors import CheckpointError, ImageError, LaJaxError
-from la_jax.files import Ledger
 from la_jax.files.writing import name_beside
 from la_jax.labelling.journal import Store, is_of_other_code, journal_version
 from la_jax.labelling.outputs import Outputs
@@ -23,7 +22,8 @@ from la_jax.processing.frames import frame_count, is_video
 from la_jax.processing.images import Frame
 from la_jax.processing.tiles import Tiling
 from la_jax.result import Result
-from la_jax.source import stamp
+from la_jax.runs.ledger import Ledger
+from la_jax.source import code_stamp
 
 if TYPE_CHECKING:
     from la_jax.locator import Locator
@@ -61,7 +61,7 @@ class Job:
             journal.unlink(missing_ok=True)
         settings = unsplit if older and not plan.restart else settings
         if any(map(is_of_other_code, self._journals(settings))):
-            settings = hashlib.sha256(f"{settings} {stamp()}".encode()).hexdigest()[:12]
+            settings = hashlib.sha256(f"{settings} {code_stamp()}".encode()).hexdigest()[:12]
         for journal in self._journals(settings) if plan.restart else ():
             journal.unlink(missing_ok=True)
         journals = self._journals(settings) or [

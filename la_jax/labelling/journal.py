@@ -18,11 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from la_jax.errors import OutputError
-from la_jax.files import Journal, atomic, read_journal
+from la_jax.files import atomic
 from la_jax.files.digests import file_digest, file_status
 from la_jax.labelling.plan import InputFile, Record, relative_to
 from la_jax.prompts import label_key
-from la_jax.source import stamp, was_edited_since
+from la_jax.runs.journal import Journal, read_journal
+from la_jax.source import code_stamp, was_edited_since
 
 VERSION = 2
 
@@ -127,7 +128,7 @@ class Store:
         self._reader = self._stack.enter_context(self._paths[0].open("rb"))
         places = {
             "version": VERSION,
-            "code": stamp(),
+            "code": code_stamp(),
             "bases": {p.name: os.path.relpath(self._base, p.parent) for p in self._paths},
         }
         for journal in self._journals:

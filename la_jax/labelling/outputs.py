@@ -23,12 +23,13 @@ from la_jax.data.formats.coco import write_coco
 from la_jax.data.formats.yolo import YoloExport
 from la_jax.drawing import Mark, annotate
 from la_jax.errors import ImageError, OutputError
-from la_jax.files import Journal, Ledger, cannot_write, clear_leftovers, is_stream, read_journal
-from la_jax.files.ledger import same_origin
+from la_jax.files import cannot_write, clear_leftovers, is_stream
 from la_jax.labelling.journal import Store
 from la_jax.labelling.plan import InputFile, Plan, Record, filtered
 from la_jax.processing.frames import frame_name, is_video, write_video
 from la_jax.processing.images import Frame
+from la_jax.runs.journal import Journal, read_journal
+from la_jax.runs.ledger import Ledger, same_origin
 
 log = logging.getLogger("la_jax")
 

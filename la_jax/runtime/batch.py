@@ -73,7 +73,9 @@ class Batch(Generic[Owner]):
         """End these answers where they stand."""
         if entries := [entry for entry, owner in self.owners.items() if is_unwanted(owner)]:
             self.owners = {at: owner for at, owner in self.owners.items() if at not in entries}
-            if self.owners and self.state is not None:
+            if not self.owners:
+                self.state = None
+            elif self.state is not None:
                 stop = np.array(self.state.stop)
                 stop[entries] = Stop.END
                 self.state = self.state.updated(stop=jax.device_put(stop, self.state.stop.sharding))

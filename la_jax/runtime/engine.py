@@ -297,8 +297,8 @@ class Engine:
             raise self.why_not_finite()
         answer = slice(state.prompt_length, state.length)
         return parse_answer(
-            state.record.token[answer],
-            state.record.probability[answer],
+            np.asarray(state.record.token[answer]),
+            np.asarray(state.record.probability[answer]),
             tokenizer=self.tokenizer,
             tokens=self.config.tokens,
             image=image,

@@ -19,7 +19,7 @@ from la_jax.runtime.engine import Engine
 
 
 def model_digest(engine: Engine, files: Sequence[Path], options: Options) -> str:
-    """Of the weights, and of any edit in this process. `source.stamp` tells of the source files.
+    """Of the weights, and of any edit in this process. `source.py` tells of the source files.
 
     `files` must hold the engine's parameters. They count by content, so they may be moved.
     """

@@ -205,6 +205,10 @@ class Scheduler:
     def _running(self) -> list[_Job]:
         return [job for batch in self._batches.values() for job in batch.owners.values()]
 
+    @property
+    def _entries(self) -> int:
+        return sum(batch.size for batch in self._batches.values())
+
     def _enqueue(self, job: _Job) -> None:
         bisect.insort(self._waiting, job, key=_Job.turn)
 
@@ -214,7 +218,7 @@ class Scheduler:
         try:
             yield
         except Exception as error:
-            if is_out_of_memory(error) and self.most > 1:
+            if is_out_of_memory(error) and self._entries > 1:
                 raise
             for job in jobs:
                 job.handle.end(LaJaxError(_TOO_LARGE) if is_out_of_memory(error) else error)
@@ -253,8 +257,7 @@ class Scheduler:
         if job.image in self._scenes:
             return self._scenes[job.image]
         if job.image not in self._reads:
-            self._reads[job.image] = Future()
-            self._reads[job.image].set_result(job.request.read())
+            return job.request.read()
         return self._reads[job.image].result()
 
     def _fitting(self, job: _Job, prompt_length: int) -> int:
@@ -273,10 +276,14 @@ class Scheduler:
             batch.make_room(count, limit, more_may_come=bool(self._waiting))
 
         def start(device: jax.Device, group: list[_Admitted]) -> Iterator[tuple[_Job, State]]:
+            scene = None
             for job, first, tokens in group:
-                with self._failing(job):
-                    if not job.handle.done():
-                        yield job, self._prefill(job, first, tokens, device)
+                if not job.handle.done():
+                    job.handle.has_started = True
+                    job.timings = {"vision": 0.0, "prefill": 0.0, "decode": 0.0}
+                    with self._failing(job):
+                        scene = job.scene or scene or self._encode(job, first, tokens, device)
+                        yield job, self._prefill(job, scene, tokens)
 
         by_image = [list(group) for _, group in itertools.groupby(admitted, lambda a: a[0].image)]
         started: Iterable[Any] = map(start, itertools.cycle(self._devices), by_image)
@@ -287,23 +294,24 @@ class Scheduler:
             with self._failing(job):
                 self._batches[job.batch].add(job, state, job.request.options)
 
-    def _prefill(
+    def _encode(
         self, job: _Job, first: Patches | Scene, tokens: PromptTokens, device: jax.Device
-    ) -> State:
+    ) -> Scene:
+        engine, options = job.request.engine, job.request.options
+        self._scenes = {}  # a scene is as large as an answer's cache
+        if isinstance(first, Scene):
+            scene = engine.adopt(first, options.template)
+        else:
+            ids = [] if tokens.shown else tokens.ids
+            is_alone = bool(ids) and self._batches[job.batch].size == 1
+            meanwhile = partial(engine.compile_decoding, ids, options) if is_alone else None
+            scene = engine.encode(first, options.template, device, ids, meanwhile)
+            job.timings |= scene.timings
+        self._scenes = {job.image: scene}
+        return scene
+
+    def _prefill(self, job: _Job, scene: Scene, tokens: PromptTokens) -> State:
         request, engine, options = job.request, job.request.engine, job.request.options
-        job.handle.has_started = True
-        job.timings = {"vision": 0.0, "prefill": 0.0, "decode": 0.0}
-        if (scene := job.scene or self._scenes.get(job.image)) is None:
-            self._scenes = {}  # a scene is as large as an answer's cache
-            if isinstance(first, Scene):
-                scene = engine.adopt(first, options.template)
-            else:
-                ids = [] if tokens.shown else tokens.ids
-                is_alone = bool(ids) and self._batches[job.batch].size == 1
-                meanwhile = partial(engine.compile_decoding, ids, options) if is_alone else None
-                scene = engine.encode(first, options.template, device, ids, meanwhile)
-                job.timings |= scene.timings
-            self._scenes = {job.image: scene}
         began = time.perf_counter()
         images = tokens.image_tokens(engine, scene)
         seen = time.perf_counter()
@@ -378,11 +386,9 @@ class Scheduler:
             for job in *self._running, *admitted:
                 job.handle.end(error)
             return
-        failed = max(sum(batch.size for batch in self._batches.values()), 1)
-        devices = len(self._devices)
+        failed, devices = self._entries, len(self._devices)
         self.most = max(min(failed, self.most) // devices // 2 * devices, 1)
-        if failed > 1:
-            log.warning("Out of memory with a batch of %d: going on with %d.", failed, self.most)
+        log.warning("Out of memory with a batch of %d: going on with %d.", failed, self.most)
         for job in dict.fromkeys([*self._running, *admitted]):
             job.scene = None
             if job not in self._waiting:

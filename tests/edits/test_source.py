@@ -102,9 +102,9 @@ from la_jax.decoding.forcing import takes_blocks
 from la_jax.ops import pins
 assert "site-packages" not in jax.__file__
 print(all(map(pins.kernels_match, pins.PINS)), takes_blocks(la_jax.MODES["hybrid"]))
-print(la_jax.source.stamp())
+print(la_jax.source.code_stamp())
 """
-    assert python(clone, "-c", script).stdout == f"True True\n{source.stamp()}\n"
+    assert python(clone, "-c", script).stdout == f"True True\n{source.code_stamp()}\n"
 
 
 def test_a_reloaded_module_is_refused():

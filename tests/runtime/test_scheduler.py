@@ -151,3 +151,21 @@ futures[0].result()
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "Traceback" not in done.stderr
+
+
+def test_two_questions_about_a_bad_image_both_fail(exact_locator):
+    answers = exact_locator.ask_many([("missing.png", QUERY)] * 3)
+    assert [type(each) for each in answers] == [ImageError] * 3
+
+
+def test_a_batch_goes_on_after_all_its_answers_were_cancelled(random_locator):
+    scheduler = Scheduler(jax.devices()[:1], batch_size=2)
+    endless = [scheduler.submit(request(random_locator, **ENDLESS)) for _ in range(2)]
+    scheduler.step()
+    assert all(handle.cancel() for handle in endless)
+    later = [
+        scheduler.submit(request(random_locator, mode="slow", max_new_tokens=n)) for n in (3, 4)
+    ]
+    while not scheduler.is_idle:
+        scheduler.step()
+    assert [len(handle.result().token_ids) for handle in later] == [3, 4]

@@ -14,8 +14,7 @@ from la_jax.data.images import find_files
 from la_jax.data.read import read_dataset
 from la_jax.errors import DatasetError
 from la_jax.training import Recipe, draw_shapes, read_log, read_training_set
-from la_jax.training.batches import Loader
-from la_jax.training.micro_batches import micro_batches
+from la_jax.training.data import Loader, micro_batches
 from la_jax.training.objective import summed_loss
 from la_jax.training.sequence import NO_TARGET
 from la_jax.training.validation import validate, visual_prompt_score
@@ -187,4 +186,4 @@ def test_a_run_teaches_visual_prompts_and_resumes_only_with_them(command, tmp_pa
     assert command(*words, "--visual-prompts", 1).status == 0
     assert all(0 < entry["gradient_norm"] < np.inf for entry in read_log("run"))
     assert json.loads((tmp_path / "run/finetune.json").read_text())["identity"]["visual_prompts"]
-    assert "visual_prompts 1.0, not None" in command(*words).error
+    assert "visual_prompts 1.0, not 0.0" in command(*words).error

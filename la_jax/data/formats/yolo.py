@@ -29,10 +29,10 @@ from la_jax.data.fields import Invalid, Record
 from la_jax.data.images import Finder, parts_of, read_header
 from la_jax.data.text_files import YAML_SUFFIXES, parse_yaml, read_lines, read_text
 from la_jax.errors import DatasetError, ImageError
-from la_jax.files import Ledger, clear_leftovers
-from la_jax.files.ledger import same_origin, set_aside
+from la_jax.files import clear_leftovers
 from la_jax.processing.folders import SUFFIXES, find_images
 from la_jax.processing.images import Frame
+from la_jax.runs.ledger import Ledger, same_origin, set_aside
 
 _UNKNOWN_SIZE = 1000, 1000  # of a missing image, whose objects still count as misses
 _FARTHEST = 1.5  # a fraction of a side; more than this is in pixels
