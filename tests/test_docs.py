@@ -12,6 +12,7 @@ from la_jax.__main__ import main
 from tests.support import ROOT, lengthy
 
 README, DOCS = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+OTHERS = ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md"
 BLOCK = re.compile(r"(<!-- not run -->\n)?```(python|bash|sh)\n(.*?)```", re.DOTALL)
 
 
@@ -54,7 +55,7 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
                 assert run_command(line) == 0, line
 
 
-@pytest.mark.parametrize("page", [README, *DOCS], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, *DOCS, *OTHERS], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
