@@ -9,6 +9,7 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from functools import cached_property, partial
 from types import (
     CodeType,
@@ -38,6 +39,10 @@ class _Namespace(NamedTuple):
 
 _watched: dict[str, _Namespace] = {}
 
+# A hook or an interceptor that records changes its own state. Only while its caller waits is a
+# change surely its own.
+caller_waits = ContextVar("caller_waits", default=True)
+
 
 def watch(package: str, *libraries: ModuleType) -> None:
     """Take the present content of a package's modules and classes as the unpatched one."""
@@ -54,14 +59,14 @@ def watch(package: str, *libraries: ModuleType) -> None:
 
 
 def patches() -> list[Any]:
-    """The values that have replaced any of those that are watched."""
-    found = []
-    for owner, values, contents in _watched.values():
+    """The values that have replaced any of those that are watched, each after its name."""
+    found: list[Any] = []
+    for title, (owner, values, contents) in _watched.items():
         now = vars(owner)
-        found += [now.get(name) for name, value in values.items() if now.get(name) is not value]
-        found += [values[name] for name, content in contents.items() if values[name] != content]
-        added = sorted(now.keys() - values.keys())
-        found += [now[name] for name in added if _is_content(name, now[name])]
+        names = [name for name, value in values.items() if now.get(name) is not value]
+        names += [name for name, content in contents.items() if values[name] != content]
+        names += [n for n in sorted(now.keys() - values.keys()) if _is_content(n, now[n])]
+        found += [each for name in names for each in (f"{title}.{name}", now.get(name))]
     return found
 
 
@@ -150,11 +155,9 @@ def _read_by(value: Any, is_root: bool) -> Iterator[Any]:
     if isinstance(value, FunctionType):
         if is_root or not _is_library(value.__globals__.get("__name__")):
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value))
-            yield from (cell.cell_contents for cell in value.__closure__ or () if _is_set(cell))
             names = list(_names_in(value.__code__))
-            for each in map(value.__globals__.get, names):
-                is_users_module = isinstance(each, ModuleType) and _is_users(each.__name__)
-                yield from map(vars(each).get, names) if is_users_module else [each]
+            cells = (cell.cell_contents for cell in value.__closure__ or () if _is_set(cell))
+            yield from _through_modules([*cells, *map(value.__globals__.get, names)], names, set())
         yield getattr(value, "__wrapped__", None)
     elif isinstance(value, type):
         if is_root or not _is_library(value.__module__):
@@ -184,6 +187,15 @@ def _read_by(value: Any, is_root: bool) -> Iterator[Any]:
         members = (member for base in type(value).__mro__ for member in vars(base).values())
         slots = (member for member in members if isinstance(member, MemberDescriptorType))
         yield from (getattr(value, slot.__name__, None) for slot in slots)
+
+
+def _through_modules(values: list[Any], names: list[str], opened: set[int]) -> Iterator[Any]:
+    """The values, and those of these names in any of the user's modules among them."""
+    for value in values:
+        yield value
+        if isinstance(value, ModuleType) and _is_users(value.__name__) and id(value) not in opened:
+            opened.add(id(value))
+            yield from _through_modules(list(map(vars(value).get, names)), names, opened)
 
 
 def _is_content(name: str, value: Any) -> bool:

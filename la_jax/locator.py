@@ -28,7 +28,7 @@ from la_jax.runtime.hooks.wiring import Hook
 from la_jax.runtime.identity import model_digest
 from la_jax.runtime.requests import Images, Item, Requests, only_image, refuse_visual_prompt
 from la_jax.runtime.scene import Scene
-from la_jax.runtime.scheduler import BackgroundScheduler, ResultOrError, Scheduler, Tag
+from la_jax.runtime.scheduler import BackgroundScheduler, OnBoxes, ResultOrError, Scheduler, Tag
 from la_jax.runtime.scoring import AnswerLike, Score, force_answer, forced_ids
 from la_jax.runtime.settings import keep_compiled_programs
 
@@ -188,13 +188,16 @@ class Locator:
         """
         return or_raise(next(self.ask_many([(image, prompt)], **options)))
 
-    def submit(self, image: Images, prompt: Prompt, **options: Any) -> Future[Result]:
+    def submit(
+        self, image: Images, prompt: Prompt, *, on_boxes: OnBoxes = None, **options: Any
+    ) -> Future[Result]:
         """`ask` in the background. Requests from all threads share batches, whatever their options.
 
-        The future can be cancelled at any time, also while it runs.
+        The future can be cancelled at any time, also while it runs. `on_boxes` gets each growing
+        result that `stream` would yield.
         """
         request = Requests(self._current_engine(), options).of_item(0, (image, prompt))
-        return self._background.submit(request)
+        return self._background.submit(request, on_boxes)
 
     def stream(self, image: Images, prompt: Prompt, **options: Any) -> Iterator[Result]:
         """`ask`, with the result so far after each box or point. The last one is whole."""

@@ -13,8 +13,8 @@ _PACKAGE = Path(__file__).parent
 _TRACED = ("model/**/*.py", "decoding/**/*.py", "ops/**/*.py", "runtime/programs.py")
 _DECIDE_ANSWERS = (
     *_TRACED,
+    *("processing/**/*.py", "runtime/**/*.py", "locator.py", "loading.py", "result.py"),
     *("config.py", "formats.py", "modes.py", "prompts.py"),
-    *("processing/patches.py", "processing/chat.py", "processing/parser.py"),
 )
 
 # Of the traced files, these load or choose a back end, and hold none of the model's arithmetic.
@@ -31,7 +31,7 @@ _IMPURE_NAMES |= {"load", "loadtxt", "genfromtxt", "fromfile", "memmap", "np.ran
 
 
 def _read() -> dict[Path, bytes]:
-    paths = sorted(path for pattern in _DECIDE_ANSWERS for path in _PACKAGE.glob(pattern))
+    paths = sorted({path for pattern in _DECIDE_ANSWERS for path in _PACKAGE.glob(pattern)})
     return {path: path.read_bytes() for path in paths if ".ipynb_checkpoints" not in path.parts}
 
 

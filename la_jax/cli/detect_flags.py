@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -166,6 +167,7 @@ def _read_classes(path: Path) -> list[str]:
 
 
 _PATHS_AHEAD = 4096
+_LIST_SECONDS = 1  # a list that ends sooner is checked as a whole, before the model loads
 _STDOUT = ("-", "/dev/stdout")
 _PATH_FLAGS = "input", "output", "annotated", "coco", "yolo", "attention"
 
@@ -260,10 +262,10 @@ def _sources(given: list[str], needs_all: bool) -> InputFiles:
     place, listed = given.index("-"), []
     before, after = given[:place], [path for path in given[place:] if path != "-"]
     arriving = polled(_from_stdin(), ahead=_PATHS_AHEAD)
+    deadline = time.monotonic() + _LIST_SECONDS
     for path in arriving:
-        if path is not None:
-            listed.append(path)
-        elif listed and not needs_all:
+        listed += [path] if path else []
+        if listed and not needs_all and (path is None or time.monotonic() > deadline):
             sources = InputFiles([*before, *listed])
             sources.arriving = itertools.chain(arriving, after)
             return sources

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -15,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from la_jax.config import Options, precision_of
 from la_jax.errors import CheckpointError, ImageError, LaJaxError
 from la_jax.files.writing import name_beside
-from la_jax.labelling.journal import Store, is_of_other_code, journal_version
 from la_jax.labelling.outputs import Outputs
 from la_jax.labelling.plan import Plan, Questions, Record
+from la_jax.labelling.store import Store, is_of_other_code, journal_version
 from la_jax.processing.frames import frame_count, is_video
 from la_jax.processing.images import Frame
 from la_jax.processing.tiles import Tiling
@@ -64,11 +63,8 @@ class Job:
             settings = hashlib.sha256(f"{settings} {code_stamp()}".encode()).hexdigest()[:12]
         for journal in self._journals(settings) if plan.restart else ():
             journal.unlink(missing_ok=True)
-        journals = self._journals(settings) or [
-            Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "journal")
-        ]
         self.store = self._stack.enter_context(
-            closing(Store(journals, plan.sources, as_typed.classes))
+            closing(Store(self._journals(settings), plan.sources, as_typed.classes))
         )
         self.outputs = self._stack.enter_context(closing(Outputs(plan, self.store, settings)))
         self._has_results = False  # without any, an earlier run's files are left as they are
@@ -130,11 +126,15 @@ class Job:
 
     def _tasks(self) -> Iterator[Task | None]:
         """None while the next path has not come."""
+        latest = -1
         for index in self._plan.sources.indices():
             if index is None:
                 yield None
                 continue
             self.store.take_in()
+            if index <= latest:  # its path has come again
+                self.store.forget_if_changed(index)
+            latest = max(latest, index)
             if self.store.is_finished(index) and not (
                 self.outputs.needs_every_record or self._first_image
             ):
@@ -182,7 +182,7 @@ class Job:
             ]
 
         groups = (task and (task, items(task)) for task in tasks)
-        # Or its results would depend on where the run resumed.
+        # Batching changes the rounding, and a result must not depend on where the run resumed.
         return self._locator.ask_groups(
             groups, plan.batch_size, repeatable=bool(plan.resumable), **self._options
         )

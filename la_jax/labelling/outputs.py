@@ -24,8 +24,8 @@ from la_jax.data.formats.yolo import YoloExport
 from la_jax.drawing import Mark, annotate
 from la_jax.errors import ImageError, OutputError
 from la_jax.files import cannot_write, clear_leftovers, is_stream
-from la_jax.labelling.journal import Store
 from la_jax.labelling.plan import InputFile, Plan, Record, filtered
+from la_jax.labelling.store import Store
 from la_jax.processing.frames import frame_name, is_video, write_video
 from la_jax.processing.images import Frame
 from la_jax.runs.journal import Journal, read_journal

@@ -1,4 +1,4 @@
-"""What a job reads, asks and writes. All of it is settled before the model loads."""
+"""What a job reads, asks and writes. It is checked before the model loads."""
 
 import hashlib
 import itertools
@@ -28,11 +28,14 @@ class InputFile(NamedTuple):
 
 
 class InputFiles(list[InputFile]):
-    """The input files. While `arriving` is set, more may come. A file given twice counts once."""
+    """The input files. While `arriving` is set, more may come.
+
+    A file that is given twice counts once. One that arrives again later is answered again.
+    """
 
     def __init__(self, given: Iterable[str | Path]) -> None:
         self.arriving: Iterator[str | None] | None = None  # None while the next has not come
-        self._root, self._known = "", set[str]()
+        self._root, self._known = "", dict[str, int]()  # the indices, by name
         inputs = [demo.resolve(path, demo.SAMPLE) for path in given]
         self._add(inputs, find_images(inputs))
 
@@ -40,26 +43,26 @@ class InputFiles(list[InputFile]):
         """Of every source, also of those to come. None while the next has not come."""
         yield from range(len(self))
         for given in self.arriving or ():
-            before, inputs = len(self), [demo.resolve(given, demo.SAMPLE)] if given else []
+            inputs = [demo.resolve(given, demo.SAMPLE)] if given else []
             try:
-                self._add(inputs, find_images(inputs))
+                paths = find_images(inputs)
             except ImageError:  # a folder without images then fails in its turn
-                self._add(inputs, inputs)
-            yield from range(before, len(self)) or [None]
+                paths = inputs
+            yield from self._add(inputs, paths) or [None]
         self.arriving = None
 
-    def _add(self, inputs: list[Path], paths: list[Path]) -> None:
+    def _add(self, inputs: list[Path], paths: list[Path]) -> list[int]:
         folders = {path if os.path.isdir(path) else path.parent for path in inputs}  # noqa: PTH112
         root = os.path.commonpath([*map(os.path.abspath, folders), *filter(None, [self._root])])
         if root != self._root:
             names = relative_to(root, [source.path for source in self])
             self[:] = (old._replace(name=name) for old, name in zip(self, names, strict=True))
-            self._root, self._known = root, set(names)
-        named = set(inputs)
-        for name, path in zip(relative_to(root, paths), paths, strict=True):
-            if name not in self._known:
-                self._known.add(name)
+            self._root, self._known = root, {name: at for at, name in enumerate(names)}
+        named, names = set(inputs), relative_to(root, paths)
+        for name, path in zip(names, paths, strict=True):
+            if self._known.setdefault(name, len(self)) == len(self):
                 self.append(InputFile(path, name, path in named))
+        return [self._known[name] for name in names]
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ class Questions:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """None with a visual prompt, whose class only the answer names."""
+        """Empty with a visual prompt, whose class only the answer names."""
         return () if self.visual else self._named
 
     @property

@@ -49,9 +49,13 @@ class Batch(Generic[Owner]):
         size = 1 if count == 1 else min(buckets.answers(-(-count // devices)) * devices, limit)
         if size != self.size:
             kept = [(o, self._take(at), self._options[at]) for at, o in self.owners.items()]
-            self.owners, self.size, self.state = {}, size, None
-            for owner, state, options in kept:
-                self.add(owner, jax.device_put(state, self._placement()), options)
+            before, self.owners, self.size, self.state = self.owners, {}, size, None
+            try:
+                for owner, state, options in kept:
+                    self.add(owner, jax.device_put(state, self._placement()), options)
+            except Exception:  # so that the scheduler knows whose answers it must start again
+                self.owners = before
+                raise
 
     def add(self, owner: Owner, state: State, options: Options) -> None:
         devices = len(self._engine.devices) if self._spread else 1

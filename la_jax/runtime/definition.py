@@ -185,7 +185,7 @@ class Definition:
             try:
                 return program.function(self.model, *arguments)
             finally:
-                if self.is_edited:  # an interceptor that records has changed its own state
+                if self.is_edited and edits.caller_waits.get():
                     self._edits = self._read_edits()
                 self._refuse_if_changed()  # by another thread, meanwhile
 
@@ -193,7 +193,7 @@ class Definition:
         if not self.is_current():
             raise EditError(
                 "The model's code, or a value that it reads, has changed since this was asked "
-                "for: call the Locator again."
+                "for: call the Locator again, or use ask in place of submit."
             )
 
     def _read_edits(self) -> list[Any]:

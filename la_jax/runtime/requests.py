@@ -46,12 +46,9 @@ class HeldImage:
     @classmethod
     def of(cls, image: Any, earlier: Sequence["HeldImage"] = ()) -> "HeldImage":
         """An equal one among `earlier`, or a new one. A video reader may reuse its buffer."""
-        status = None
-        if isinstance(image, str | os.PathLike):
-            with contextlib.suppress(OSError, ValueError):  # reading it will tell
-                status = file_status(Path(image))
-        elif not isinstance(image, Scene | Frame):
+        if not isinstance(image, str | os.PathLike | Scene | Frame):
             image = read_image(image)
+        status = _status(image)
         same = (each for each in earlier if (each.given, each.status) == (image, status))
         return next(same, None) or cls(image, status)
 
@@ -81,7 +78,13 @@ class HeldImage:
         return self._tokens
 
     def _pixels(self) -> Image.Image:
-        return self.given if isinstance(self.given, Image.Image) else read_image(self.given)
+        image = self.given if isinstance(self.given, Image.Image) else read_image(self.given)
+        if self.status and _status(self.given) != self.status:
+            raise ImageError(
+                f"{self.path} has changed since it was asked about: give each image a file of its "
+                "own, or give its bytes."
+            )
+        return image
 
 
 class PromptTokens(NamedTuple):
@@ -186,6 +189,13 @@ class Requests:
             return self.make(item[0], item[1], index)
         except LaJaxError as error:
             return error
+
+
+def _status(image: object) -> object:
+    with contextlib.suppress(OSError, ValueError):  # reading it will tell
+        if isinstance(image, str | os.PathLike) and Path(image).is_file():
+            return file_status(Path(image))
+    return None
 
 
 def as_list(images: Any) -> list[Any]:

@@ -25,6 +25,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from la_jax import edits
 from la_jax.decoding.state import Method, State, Stop
 from la_jax.errors import EditError, LaJaxError, is_out_of_memory
 from la_jax.ops.devices import Devices, free_bytes
@@ -37,12 +38,12 @@ from la_jax.runtime.engine import Engine, Patches
 from la_jax.runtime.requests import PromptTokens, Request, derived_index
 from la_jax.runtime.scene import Scene
 
-log = logging.getLogger("la_jax.result")
+log = logging.getLogger("la_jax.result")  # like the other remarks on an answer
 
 Tag = TypeVar("Tag")
 ResultOrError = Result | LaJaxError
 OnBoxes = Callable[[Result], object] | None  # gets the result so far, after each box or point
-Plan = Generator[list[Request], list[Result], Result]  # asks in rounds, and joins the results
+Rounds = Generator[list[Request], list[Result], Result]  # asks in rounds, and joins the results
 
 _TOO_LARGE = (
     "Out of memory, even for this question alone: lower --max-patches (max_patches in Python), "
@@ -88,13 +89,13 @@ class _Job:
     shown: int = 0  # the boxes and points that `on_boxes` has been given
 
     @property
-    def image(self) -> tuple[object, ...]:
+    def scene_key(self) -> tuple[object, ...]:
         """Equal for jobs that can share a scene."""
         request = self.request
         return request.engine, request.image, request.view, request.options.template
 
     @property
-    def batch(self) -> tuple[Engine, Method]:
+    def batch_key(self) -> tuple[Engine, Method]:
         return self.request.engine, self.request.engine.method(self.request.options)
 
     @property
@@ -234,7 +235,9 @@ class Scheduler:
                 if job.fans_out:
                     self._follow(job, _in_tiles(job.request), None)
                 elif not job.handle.done():
-                    same = (first for other, first, _ in admitted if other.image == job.image)
+                    same = (
+                        first for other, first, _ in admitted if other.scene_key == job.scene_key
+                    )
                     first = job.scene or next(same, None) or self._read(job)
                     tokens = job.request.prompt_tokens(first)
                     job.fitting = self._fitting(job, len(tokens.ids))
@@ -248,17 +251,17 @@ class Scheduler:
     def _read(self, job: _Job) -> Patches | Scene:
         """Its image. The next few are read meanwhile."""
         later = (each for each in self._waiting if not (each.fans_out or each.scene))
-        upcoming = {each.image: each for each in itertools.islice(later, 2 * self.most + 1)}
+        upcoming = {each.scene_key: each for each in itertools.islice(later, 2 * self.most + 1)}
         self._reads = {image: read for image, read in self._reads.items() if image in upcoming}
         for image, each in upcoming.items():
-            if image not in (job.image, *self._reads, *self._scenes):
+            if image not in (job.scene_key, *self._reads, *self._scenes):
                 with contextlib.suppress(RuntimeError):  # Python is shutting down
                     self._reads[image] = self._readers.submit(each.request.read)
-        if job.image in self._scenes:
-            return self._scenes[job.image]
-        if job.image not in self._reads:
+        if job.scene_key in self._scenes:
+            return self._scenes[job.scene_key]
+        if job.scene_key not in self._reads:
             return job.request.read()
-        return self._reads[job.image].result()
+        return self._reads[job.scene_key].result()
 
     def _fitting(self, job: _Job, prompt_length: int) -> int:
         if not self._free:  # the device does not say, or a size was given
@@ -271,7 +274,7 @@ class Scheduler:
         """Encode, prefill and join the batches. Several devices each take an image at a time."""
         jobs = [*self._running, *(job for job, *_ in admitted)]
         limit = min([self.most, *(job.fitting for job in jobs)])
-        for key, count in Counter(job.batch for job in jobs).items():
+        for key, count in Counter(job.batch_key for job in jobs).items():
             batch = self._batches.setdefault(key, Batch(*key))
             batch.make_room(count, limit, more_may_come=bool(self._waiting))
 
@@ -285,14 +288,16 @@ class Scheduler:
                         scene = job.scene or scene or self._encode(job, first, tokens, device)
                         yield job, self._prefill(job, scene, tokens)
 
-        by_image = [list(group) for _, group in itertools.groupby(admitted, lambda a: a[0].image)]
+        by_image = [
+            list(group) for _, group in itertools.groupby(admitted, lambda a: a[0].scene_key)
+        ]
         started: Iterable[Any] = map(start, itertools.cycle(self._devices), by_image)
         if len(self._devices) > 1 and len(by_image) > 1:
             with ThreadPoolExecutor(len(self._devices)) as pool:
                 started = list(pool.map(list, started))
         for job, state in itertools.chain.from_iterable(started):
             with self._failing(job):
-                self._batches[job.batch].add(job, state, job.request.options)
+                self._batches[job.batch_key].add(job, state, job.request.options)
 
     def _encode(
         self, job: _Job, first: Patches | Scene, tokens: PromptTokens, device: jax.Device
@@ -303,11 +308,11 @@ class Scheduler:
             scene = engine.adopt(first, options.template)
         else:
             ids = [] if tokens.shown else tokens.ids
-            is_alone = bool(ids) and self._batches[job.batch].size == 1
+            is_alone = bool(ids) and self._batches[job.batch_key].size == 1
             meanwhile = partial(engine.compile_decoding, ids, options) if is_alone else None
             scene = engine.encode(first, options.template, device, ids, meanwhile)
             job.timings |= scene.timings
-        self._scenes = {job.image: scene}
+        self._scenes = {job.scene_key: scene}
         return scene
 
     def _prefill(self, job: _Job, scene: Scene, tokens: PromptTokens) -> State:
@@ -361,10 +366,10 @@ class Scheduler:
             job.scene = None
             job.deliver(warn_of_unanswered(_joined(job, result), request.options.guard))
 
-    def _follow(self, job: _Job, plan: Plan, results: Any) -> None:
-        """Submit a plan's next round of requests, or deliver what it makes of them all."""
+    def _follow(self, job: _Job, rounds: Rounds, results: Any) -> None:
+        """Submit the next round of requests, or deliver what has been made of them all."""
         try:
-            requests = plan.send(results)
+            requests = rounds.send(results)
         except StopIteration as end:
             job.deliver(end.value)
             return
@@ -375,7 +380,7 @@ class Scheduler:
             assert request.view
             found[part] = tiles.in_whole_image(result, request.view, request.image.whole)
             if len(found) == len(requests):
-                self._follow(job, plan, [found[part] for part in sorted(found)])
+                self._follow(job, rounds, [found[part] for part in sorted(found)])
 
         for part, request in enumerate(requests):
             self._enqueue(_Job(request, job.handle, partial(deliver, part), part))
@@ -385,6 +390,7 @@ class Scheduler:
         if not is_out_of_memory(error):
             for job in *self._running, *admitted:
                 job.handle.end(error)
+            self._batches = {}
             return
         failed, devices = self._entries, len(self._devices)
         self.most = max(min(failed, self.most) // devices // 2 * devices, 1)
@@ -414,6 +420,7 @@ class BackgroundScheduler(Scheduler):
         return handle
 
     def _work(self) -> None:
+        edits.caller_waits.set(False)
         while not self._is_closing:
             self.step()
             with self._lock:
@@ -441,7 +448,7 @@ def warn_of_unanswered(result: Result, has_guard: bool) -> Result:
     return result
 
 
-def _in_tiles(request: Request) -> Plan:
+def _in_tiles(request: Request) -> Rounds:
     """Ask about every view, and then look again at the boxes that may be pieces of others."""
     assert request.tiling
     size = request.image.whole.size

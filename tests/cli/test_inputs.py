@@ -116,3 +116,19 @@ def test_each_path_on_stdin_is_answered_as_it_arrives(command, locator, monkeypa
     images = json.loads(Path("c.json").read_text())["images"]
     assert [image["file_name"] for image in images] == ["photos/sub/a.png", "photos/b.webp"]
     assert not list(Path().glob("*.bak"))
+
+
+def test_a_path_that_arrives_again_is_answered_again(command, locator, monkeypatch):
+    reading, writing = os.pipe()
+    monkeypatch.setattr(sys, "stdin", open(reading))  # noqa: PTH123, SIM115
+    os.write(writing, b"photos/a.png\n")
+
+    def write_anew():
+        Image.new("RGB", (50, 50)).save("photos/a.png")
+        os.write(writing, b"photos/a.png\n" * 2)
+        os.close(writing)
+
+    locator.before_item[0] = write_anew
+    records = command("--input", "-", "--classes", "cat").records
+    assert [record["image"]["width"] for record in records] == [200, 50, 50]
+    assert len(locator.asked()) == 2

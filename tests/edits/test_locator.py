@@ -6,6 +6,8 @@ import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import ModuleType
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -186,3 +188,22 @@ def test_an_interceptor_may_read_a_slot_or_a_property(tuned_locator, kind):
     assert np.any(edited.encode(QUESTION[0]).image_tokens)
     settings.factor = 0
     assert not np.any(edited.encode(QUESTION[0]).image_tokens)
+
+
+def test_the_same_function_in_another_place_is_another_patch(tuned_locator):
+    def engine_with(name):
+        with mock.patch(name, jax.nn.relu):
+            return tuned_locator._current_engine()
+
+    assert engine_with("jax.nn.silu") is not engine_with("jax.nn.gelu")
+
+
+def test_a_value_in_a_package_of_ones_own_may_change(tuned_locator):
+    package = ModuleType("mine")
+    package.settings = ModuleType("mine.settings")
+    package.settings.FACTOR = 1
+    edited = tuned_locator.with_interceptor(lambda *each: package.settings.FACTOR)
+    before = edited._current_engine()
+    assert edited._current_engine() is before
+    package.settings.FACTOR = 0
+    assert edited._current_engine() is not before

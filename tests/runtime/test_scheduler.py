@@ -15,6 +15,7 @@ from la_jax.decoding.sampling import Sampling, filtered
 from la_jax.errors import ImageError
 from la_jax.runtime.requests import Requests
 from la_jax.runtime.scheduler import Scheduler
+from tests.edits.helpers import scaling
 from tests.support import ROOT, SCENES, lengthy
 
 QUERY = prompts.detect(["red square", "green circle", "blue triangle"])
@@ -169,3 +170,49 @@ def test_a_batch_goes_on_after_all_its_answers_were_cancelled(random_locator):
     while not scheduler.is_idle:
         scheduler.step()
     assert [len(handle.result().token_ids) for handle in later] == [3, 4]
+
+
+def test_a_file_that_changes_while_it_waits_is_not_taken_for_the_one_that_was_meant(
+    exact_locator, tmp_path
+):
+    path, scheduler = tmp_path / "latest.png", Scheduler(jax.devices()[:1])
+    path.write_bytes((SCENES / "01.png").read_bytes())
+    handle = scheduler.submit(Requests(exact_locator._current_engine(), {}).make(path, QUERY))
+    path.write_bytes((SCENES / "02.png").read_bytes())
+    scheduler.step()
+    assert "has changed since" in str(handle.exception(0))
+
+
+def test_no_answer_is_lost_if_memory_runs_out_while_a_batch_grows(random_locator, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    scheduler, each = (
+        Scheduler(jax.devices()[:1]),
+        request(random_locator, mode="slow", max_new_tokens=9),
+    )
+    handles = [scheduler.submit(each, on_boxes=print) for _ in range(2)]
+    scheduler.step()
+    handles.append(scheduler.submit(each))
+    monkeypatch.setattr("la_jax.runtime.programs.repeated", out_of_memory)
+    while not scheduler.is_idle:
+        scheduler.step()
+    assert [len(handle.result(0).token_ids) for handle in handles] == [9] * 3
+
+
+def test_a_value_that_changes_during_a_trace_in_the_background_is_refused(exact_locator):
+    factors, is_read, has_changed = [1], threading.Event(), threading.Event()
+
+    def interceptor(call, args, kwargs, context):
+        factor = factors[0]
+        is_read.set()
+        has_changed.wait(WAIT)
+        return scaling(("projector",), factor)(call, args, kwargs, context)
+
+    edited = exact_locator.with_interceptor(interceptor)
+    future = edited.submit("demo", QUERY)
+    is_read.wait(WAIT)
+    factors[0] = 0
+    has_changed.set()
+    assert "has changed since" in str(future.exception(WAIT))
+    assert not np.any(edited.encode("demo").image_tokens)

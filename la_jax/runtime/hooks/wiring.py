@@ -130,14 +130,18 @@ class Hooks:
         self.pairs = tuple(pairs)
         self._wirings: dict[tuple[Site, ...], Wiring] = {}
         self._latest: dict[str, tuple[Site, Traced]] = {}  # by the activation's name
-        self.note_state()
+        self._state = self._read_state()
 
     def __bool__(self) -> bool:
         return bool(self.pairs)
 
     def note_state(self) -> None:
         """Accept what the functions read now, since one that records changes that itself."""
-        self._state = edits.reachable(*(function for _, function in self.pairs))
+        if edits.caller_waits.get():
+            self._state = self._read_state()
+
+    def _read_state(self) -> list[Any]:
+        return edits.reachable(*(function for _, function in self.pairs))
 
     def is_current(self) -> bool:
         """Whether they would do what they did. Only tracing them again shows all that they read."""
@@ -151,14 +155,14 @@ class Hooks:
             self.note_state()
 
     def _reads_the_same(self) -> bool:
-        return edits.are_same(self._state, Hooks(self.pairs)._state)
+        return edits.are_same(self._state, self._read_state())
 
     def wiring(self, sites: tuple[Site, ...]) -> Wiring:
         if sites not in self._wirings:
             if not self._reads_the_same():
                 raise EditError(
                     "A value that a hook reads has changed since this was asked for: "
-                    "call the Locator again."
+                    "call the Locator again, or use ask in place of submit."
                 )
             alike = defaultdict(list)
             for site in sites:

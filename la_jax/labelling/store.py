@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from la_jax.errors import OutputError
@@ -42,11 +43,13 @@ class Store:
     def __init__(
         self, journals: Sequence[Path], sources: Sequence[InputFile], classes: Sequence[str]
     ) -> None:
+        """Without any journals, it keeps a temporary one."""
+        self._stack, self._code = contextlib.ExitStack(), code_stamp() if journals else ""
+        journals = journals or [Path(self._stack.enter_context(TemporaryDirectory()), "journal")]
         self._paths, self._sources, self._classes = journals, sources, classes
         self._files: dict[str, _File] = {}
         self._fullest = max(journals, key=lambda path: path.stat().st_size if path.exists() else 0)
         self._base = self._read()
-        self._stack = contextlib.ExitStack()
         self._journals: list[Journal] = []
         self._keys: list[str] = []
         self._earlier = set(self._files)
@@ -55,10 +58,14 @@ class Store:
     def take_in(self) -> None:
         """The files that have been added to the list since the last call."""
         paths = [source.path for source in self._sources[len(self._keys) :]]
-        for key, path in zip(relative_to(self._base, paths), paths, strict=True):
+        for key in relative_to(self._base, paths):
             self._keys.append(key)
-            if key in self._files and not self._is_unchanged(key, path):
-                del self._files[key]
+            self.forget_if_changed(len(self._keys) - 1)
+
+    def forget_if_changed(self, source: int) -> None:
+        key = self._keys[source]
+        if key in self._files and not self._is_unchanged(key, self._sources[source].path):
+            del self._files[key]
 
     @property
     def left_out(self) -> list[str] | None:
@@ -128,7 +135,7 @@ class Store:
         self._reader = self._stack.enter_context(self._paths[0].open("rb"))
         places = {
             "version": VERSION,
-            "code": code_stamp(),
+            "code": self._code,
             "bases": {p.name: os.path.relpath(self._base, p.parent) for p in self._paths},
         }
         for journal in self._journals:
