@@ -27,6 +27,7 @@ def images(notebook):
     [pytest.param(path, marks=MARKS.get(at, slow)) for at, path in enumerate(NOTEBOOKS)],
     ids=lambda path: path.stem,
 )
+@lengthy
 def test_it_runs_and_draws_what_it_was_committed_with(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     notebook = nbformat.read(path, as_version=4)

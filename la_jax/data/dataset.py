@@ -143,7 +143,7 @@ class Dataset:
         return f"<Dataset: {len(self)} {self.layout} samples, {len(self.classes)} classes>"
 
     @cached_property
-    def pictures(self) -> dict[str, list[int]]:
+    def by_image(self) -> dict[str, list[int]]:
         """Each image's file name, with the positions of its samples."""
         positions: dict[str, list[int]] = {}
         for position, sample in enumerate(self.samples):
@@ -172,7 +172,7 @@ class Dataset:
         if images is None:
             return self
         check_count("limit", images)
-        kept = set(list(self.pictures)[:images])
+        kept = set(list(self.by_image)[:images])
         return self.where(lambda sample: sample.file_name in kept)
 
     @cached_property

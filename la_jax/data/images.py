@@ -49,7 +49,7 @@ class Match(NamedTuple):
 def check_images(dataset: Dataset) -> dict[str, Path]:
     """`find_files`, but warns of missing and doubtful images, and refuses if there are none."""
     matches, contested = _match_files(dataset)
-    missing = [name for name in dataset.pictures if name not in matches]
+    missing = [name for name in dataset.by_image if name not in matches]
     finder, causes = Finder(dataset.images), Findings()
     for name in contested:
         causes.add("different names lead to one file: give the folder that they start from", name)
@@ -89,7 +89,7 @@ def _doubts(dataset: Dataset, matches: Mapping[str, Match]) -> Findings:
     doubts = Findings()
     some_in_place = any(not match.dropped for match in matches.values())
     for name, match in matches.items():
-        sample = dataset.samples[dataset.pictures[name][0]]
+        sample = dataset.samples[dataset.by_image[name][0]]
         if match.dropped and some_in_place:
             doubts.add("Unlike the others, some images were found only without their folders", name)
         header = read_header(match.path)
@@ -125,7 +125,7 @@ def find_files(dataset: Dataset) -> dict[str, Path]:
 def _match_files(dataset: Dataset) -> tuple[dict[str, Match], list[str]]:
     """The names that have a file, and those whose only candidate may be another name's."""
     finder = Finder(dataset.images)
-    samples = {name: dataset.samples[at[0]] for name, at in dataset.pictures.items()}
+    samples = {name: dataset.samples[at[0]] for name, at in dataset.by_image.items()}
     matches = {name: finder.match(name, sample.url_name) for name, sample in samples.items()}
     # The rightful owner may be outside this part of the dataset.
     if guessed := {_stem(m.path.name) for m in matches.values() if m and m.is_guess}:

@@ -125,7 +125,7 @@ def _merge_groups(dataset: Dataset, notes: Findings) -> Dataset:
 def _note_odd_names(dataset: Dataset, notes: Findings) -> None:
     if dataset.layout in ("coco", "lvis"):
         note = "Several entries name one image, and each is scored on its own boxes alone"
-        for name, positions in dataset.pictures.items():
+        for name, positions in dataset.by_image.items():
             if len(positions) > 1:
                 notes.add(note, name)
     if dataset.classes and all(name.isdecimal() for name in dataset.classes):

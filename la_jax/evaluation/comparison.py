@@ -131,7 +131,7 @@ def compare(
         values = {"first": before[name], "second": after[name]}
         values |= {"difference": after[name] - before[name], "low": low, "high": high}
         metrics.setdefault(name[0], {})[name[1]] = values
-    images, settings = len(one.dataset.pictures), _differing_settings(*runs)
+    images, settings = len(one.dataset.by_image), _differing_settings(*runs)
     objections = list(_objections(one, other, settings))
     result = Comparison(
         metrics,
@@ -150,7 +150,7 @@ def compare(
 def is_clearly_worse(run: Evaluation, than: Evaluation) -> bool:
     """In `Evaluation.score`, by the test of `compare`."""
     one, other = _paired(than, run)
-    if len(one.dataset.pictures) < FEWEST_IMAGES:
+    if len(one.dataset.by_image) < FEWEST_IMAGES:
         return False
     ((_, high),) = _intervals(lambda w: [other.headline(w) - one.headline(w)], one.dataset)
     return high < 0
@@ -164,8 +164,8 @@ def _intervals(
     progress: Progress | None = None,
 ) -> list[list[float]]:
     """Where 95% of each measure's values lie."""
-    images, image_of = len(dataset.pictures), np.zeros(len(dataset), int)
-    for image, positions in enumerate(dataset.pictures.values()):
+    images, image_of = len(dataset.by_image), np.zeros(len(dataset), int)
+    for image, positions in enumerate(dataset.by_image.values()):
         image_of[positions] = image
     random, values = np.random.default_rng(seed), []
     rounds: Iterable[int] = range(resamples)
@@ -245,7 +245,7 @@ def _objections(one: Scores, other: Scores, settings: Mapping[str, Any]) -> Iter
             "No difference counts as clear: the runs saw different files under one name "
             f"({listed(list(swapped.values()))})."
         )
-    if len(one.dataset.pictures) < FEWEST_IMAGES:
+    if len(one.dataset.by_image) < FEWEST_IMAGES:
         yield f"No difference counts as clear on fewer than {FEWEST_IMAGES} images."
 
 

@@ -156,7 +156,7 @@ class Evaluation:
         boxes = sum(prediction.is_box for prediction in predictions)
         answers = Counter(answer.stop_reason for o in self.outcomes for answer in o.answers)
         return {
-            "pictures": len(self.dataset.pictures),
+            "pictures": len(self.dataset.by_image),
             "samples": len(self.dataset),
             "objects": sum(not t.crowd for s in self.dataset.samples for t in s.targets),
             "boxes": boxes,
@@ -237,7 +237,7 @@ class Evaluation:
 
     def _assumptions(self) -> list[str]:
         found = Findings()
-        for name, positions in self.dataset.pictures.items():
+        for name, positions in self.dataset.by_image.items():
             outcomes = [self.outcomes[position] for position in positions]
             for note in dict.fromkeys(note for outcome in outcomes for note in outcome.notes):
                 found.add(note, name)

@@ -70,7 +70,7 @@ def _read_run(records: Records, dataset: Dataset, problems: Findings) -> dict[in
 
 def _read_detections(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:
     """A line belongs to the annotated image whose name shares the longest end with its path."""
-    find = _Names((name, name) for name in dataset.pictures).find
+    find = _Names((name, name) for name in dataset.by_image).find
     chosen: dict[str, tuple[str, str, dict[str, Any]]] = {}  # by name: the path, place and line
     for place, value in records:
         with problems.at(place):
@@ -84,7 +84,7 @@ def _read_detections(records: Records, dataset: Dataset, problems: Findings) -> 
             # As it is, or else as annotations' names are tidied, with backslashes as slashes.
             if not (name := find(path) or find(fields.file_name(path, "path"))):
                 raise Invalid("no annotated image, or more than one, has this path")
-            if len(dataset.pictures[name]) > 1:
+            if len(dataset.by_image[name]) > 1:
                 raise Invalid("the image has several questions, and the line does not say which")
             if chosen.setdefault(name, (path, place, record))[0] != path:
                 raise Invalid("another line with another path fits the same image")
@@ -92,7 +92,7 @@ def _read_detections(records: Records, dataset: Dataset, problems: Findings) -> 
     found = {}
     for name, (_, place, record) in chosen.items():
         with problems.at(place):
-            (position,) = dataset.pictures[name]
+            (position,) = dataset.by_image[name]
             found[position] = _detected(record, dataset.samples[position])
     return found
 
@@ -121,7 +121,7 @@ def _detected(record: dict[str, Any], sample: Sample) -> Outcome:
 
 def _read_paper(records: Records, dataset: Dataset, problems: Findings) -> dict[int, Outcome]:
     """These lines have no ids. They are joined on the image, and on the question if need be."""
-    by_question = dataset.layout == "paper" or len(dataset.pictures) < len(dataset)
+    by_question = dataset.layout == "paper" or len(dataset.by_image) < len(dataset)
 
     def keys(name: str, sample: Sample | None) -> list[Hashable]:
         question = tuple(sample.truth) if sample and by_question else ()

@@ -75,7 +75,7 @@ def score(
     whole = read_dataset(path) if dataset is None else dataset
     outcomes = read_predictions(path, whole)
     part = selection.of(whole)
-    kept = {p: outcomes[p] for name in part.pictures for p in whole.pictures[name]}
+    kept = {p: outcomes[p] for name in part.by_image for p in whole.by_image[name]}
     identity, citation = {"set": whole.digest}, cite(command, whole, str(selection))
     if path.is_file():  # a pipe cannot be read again
         citation["predictions"] = file_digest(path)
@@ -153,7 +153,7 @@ class Run:
         if self._folder:
             self._resume(self._folder, locator)
         # Shares do not depend on what is done, so the processes need not agree on that.
-        share = self._positions(list(self._part.pictures)[processes.index :: processes.count])
+        share = self._positions(list(self._part.by_image)[processes.index :: processes.count])
         left = [p for p in share if p not in self._outcomes or self._outcomes[p].error]
         if len(left) < len(share):
             log.info("Resuming: %d of %d samples are answered.", len(share) - len(left), len(share))
@@ -177,7 +177,7 @@ class Run:
         """Merge every process's answers, score them, and write the metrics and the report."""
         if self._folder:
             self._outcomes = self._folder.outcomes(self._whole, self._identity, self._check_images)
-        positions = sorted(self._positions(self._part.pictures))
+        positions = sorted(self._positions(self._part.by_image))
         if missing := [
             str(self._whole.samples[p].id) for p in positions if p not in self._outcomes
         ]:
@@ -200,7 +200,7 @@ class Run:
         return evaluation
 
     def _positions(self, images: Iterable[str]) -> list[int]:
-        return [position for name in images for position in self._whole.pictures[name]]
+        return [position for name in images for position in self._whole.by_image[name]]
 
     def _resume(self, folder: EvaluationFolder, locator: "Locator") -> None:
         vision, language = locator.config.vision, locator.config.language
@@ -245,7 +245,7 @@ class Selection:
             dataset = _held_out_part(dataset, Path(self.held_out))
         if self.subset is None:
             return dataset.first(self.limit)
-        kept = set(sorted(dataset.pictures, key=self._lot)[: self.subset])
+        kept = set(sorted(dataset.by_image, key=self._lot)[: self.subset])
         return dataset.where(lambda sample: sample.file_name in kept)
 
     def __str__(self) -> str:

@@ -26,7 +26,7 @@ from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import KVCache
 from la_jax.ops.hook_points import reading
 from la_jax.ops.weights import Params
-from la_jax.processing.chat import query_ids
+from la_jax.processing.chat import check_fits, query_ids
 from la_jax.prompts import Prompt
 from la_jax.runtime import buckets
 from la_jax.runtime.batch import Batch
@@ -73,6 +73,7 @@ class Replay:
         self._checksum = 0
         ids = [*scene._token_ids, *query_ids(self.tokenizer, prompt)]
         self.prompt_length = len(ids)
+        check_fits(self.config, len(ids))
         self.record: Any  # in NumPy, of the prompt and then the answer
         if forced:
             forcing = force_answer(engine, scene, prompt, forced, options)
@@ -178,6 +179,7 @@ class Replay:
         return self._traces[step]
 
     def _attention(self, stage: Stage, tokens: int | None, *inputs: Any) -> _Trace:
+        self.definition.hooks.refuse_if_changed()
         found, holds, hidden = capture.language_attention(
             self.definition, self.params, stage, tokens, None, *inputs
         )

@@ -144,7 +144,7 @@ class Trainer:
             self._folder.save_best(self._best, validation, self._outcomes, self._state.weights())
         self._team.by_first(self._judge, step, validation, self._best)
         self._log(**scores)
-        images = len(validation.pictures)
+        images = len(validation.by_image)
         log.info("Step %d: validation score %.3f (images: %d).", step, score, images)
         if (visual := scores.get("visual_prompt_validation")) is not None:
             log.info("Step %d: with visual prompts, %.3f.", step, visual)

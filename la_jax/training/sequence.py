@@ -11,8 +11,6 @@ import numpy as np
 from jaxtyping import Int
 
 from la_jax.config import Config
-from la_jax.decoding.rules import units
-from la_jax.decoding.steps import block_inputs
 from la_jax.processing.tokenizer import Tokenizer
 
 NO_TARGET = -100
@@ -38,6 +36,9 @@ def training_sequence(
     config: Config, tokenizer: Tokenizer, prompt: Sequence[int], answer: Sequence[int]
 ) -> TrainingSequence:
     """`answer` comes without its <|im_end|>."""
+    from la_jax.decoding.rules import units  # only here, since a dataset is checked without JAX
+    from la_jax.decoding.steps import block_inputs
+
     tokens, size = config.tokens, config.block_size
     token_ids = [*prompt, *answer, tokens.end, *tokenizer.encode("\n")]
     positions = list(range(len(token_ids)))

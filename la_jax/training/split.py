@@ -31,7 +31,7 @@ class Split(NamedTuple):
     @property
     def digest(self) -> str:
         """Of the training part, with its images' file sizes, as stored runs have it."""
-        names = self.training.with_further_images().pictures
+        names = self.training.with_further_images().by_image
         sizes = [self.files[name].stat().st_size for name in names]
         return hashlib.sha256(json.dumps([self.training.digest, sizes]).encode()).hexdigest()
 
@@ -68,14 +68,14 @@ def split(
 
 def hold_out(dataset: Dataset, images: int | None) -> tuple[Dataset, Dataset | None]:
     """Split off validation images by a hash of their names, so every run holds out the same."""
-    count = min(len(dataset.pictures) // 20, 50) if images is None else images
-    if count >= len(dataset.pictures):
+    count = min(len(dataset.by_image) // 20, 50) if images is None else images
+    if count >= len(dataset.by_image):
         raise OptionError(
-            f"Holding out {count} of {len(dataset.pictures)} images leaves none to train on: "
+            f"Holding out {count} of {len(dataset.by_image)} images leaves none to train on: "
             "lower --holdout."
         )
     shuffled = sorted(
-        dataset.pictures,
+        dataset.by_image,
         key=lambda name: hashlib.sha256(name.encode(errors="surrogatepass")).digest(),
     )
     held = set(shuffled[:count])
@@ -95,7 +95,7 @@ def _apart(
     if not is_given:
         (dataset, validation), its_files = hold_out(dataset, holdout), files
     twins = _also_in(validation, its_files, dataset, files) if validation else set()
-    if len(twins) < len(dataset.pictures):
+    if len(twins) < len(dataset.by_image):
         if twins:
             log.warning(
                 "Not training on %d images that are also validation images (%s).",
@@ -114,9 +114,9 @@ def _apart(
 def _also_in(one: Dataset, its_files: Files, other: Dataset, files: Files) -> set[str]:
     """The names in `other` of the images that `one` has too, under whatever name or format."""
     with ThreadPoolExecutor(cores()) as pool:
-        known = set(pool.map(_pixels_digest, (its_files[name] for name in one.pictures))) - {None}
-        digests = pool.map(_pixels_digest, (files[name] for name in other.pictures))
-        return {name for name, each in zip(other.pictures, digests, strict=True) if each in known}
+        known = set(pool.map(_pixels_digest, (its_files[name] for name in one.by_image))) - {None}
+        digests = pool.map(_pixels_digest, (files[name] for name in other.by_image))
+        return {name for name, each in zip(other.by_image, digests, strict=True) if each in known}
 
 
 def _pixels_digest(path: Path) -> tuple[tuple[int, int], bytes] | None:

@@ -128,7 +128,7 @@ def train(
         if shard:
             _tell_of_shards(placement.shards, len(placement.devices))
         team.by_first(folder.begin, identity, record, tensorboard)
-        team.by_first(folder.record_split, [*validation.pictures] if validation else [], digests)
+        team.by_first(folder.record_split, [*validation.by_image] if validation else [], digests)
         loader = Loader(dataset, files, config, start.tokenizer, recipe, team)
         trainer = Trainer(state, loader, folder, validation, **counts, progress=progress)
         trainer.run()
@@ -183,7 +183,7 @@ def _check_visual_prompts(dataset: Dataset, recipe: Recipe) -> None:
 
 def _image_digests(data: Split) -> list[str]:
     digests = []
-    for name in data.training.with_further_images().pictures:
+    for name in data.training.with_further_images().by_image:
         with contextlib.suppress(OSError):  # the loader reports an unreadable image
             digests.append(file_digest(data.files[name]))
     return digests

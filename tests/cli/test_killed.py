@@ -92,6 +92,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(photos, tmp_path):
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
 @pytest.mark.parametrize("library", ["numpy", "jaxlib", "tokenizers"])
 @pytest.mark.parametrize("words", [["la_jax.detect"], ["la_jax", "detect"]])
+@lengthy
 def test_ctrl_c_during_an_import_is_one_line(photos, words, library, request):
     # A child would inherit it if Ctrl-C were ignored, as it is in a background job.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from la_jax.cli import flags
 from tests.cli.scripted import lines
-from tests.support import DATA, DEMO, SCENES, read_jsonl
+from tests.support import DATA, DEMO, SCENES, lengthy, read_jsonl
 
 RUNS = read_jsonl(DATA / "small" / "several_pictures.jsonl")
 CASES = {run["case"]: run for run in RUNS if run["guard"]}
@@ -33,6 +33,7 @@ BOX = "--visual-prompt-box", 1, 2, 300, 400
         ),
     ],
 )
+@lengthy
 def test_answers_are_the_official_ones(command, exact_locator, monkeypatch, case, words):
     monkeypatch.setattr(flags, "load_locator", lambda args: exact_locator)
     run = CASES[case]

@@ -73,7 +73,7 @@ def test_the_images_flag_never_lends_another_split(tmp_path):
 
 def test_a_stale_voc_name_never_takes_anothers_image(tmp_path):
     dataset = read_dataset(write(tmp_path, {"1.xml": VOC, "2.xml": VOC, "1.png": SIZE}))
-    assert (list(dataset.pictures), list(find_files(dataset))) == (["1.png", "2.png"], ["1.png"])
+    assert (list(dataset.by_image), list(find_files(dataset))) == (["1.png", "2.png"], ["1.png"])
 
 
 def test_class_names_number_vocs_classes_and_name_numbers_in_text(tmp_path):

@@ -182,7 +182,7 @@ def test_mdetr_expressions_and_phrases(tmp_path):
     expression, sentence = dataset.samples
     assert (expression.task, expression.labels) == ("refer", ("the left dog",))
     assert boxes(sentence) == {"A red hat": [(1, 1, 3, 3)], "a man": [(3, 3, 5, 5)]}
-    assert dataset.pictures == {"1.png": [0, 1]}
+    assert dataset.by_image == {"1.png": [0, 1]}
 
 
 def test_odvg(tmp_path):

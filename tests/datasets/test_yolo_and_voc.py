@@ -40,7 +40,7 @@ def test_yolo_splits(config, images, tmp_path):
     assert by_image(dataset) == {"val.png": {"dog": [BOX]}} and len(find_files(dataset)) == 1
     assert dataset.categories == {0: "cat", 1: "dog"}
     training = read_training_set(tmp_path)
-    assert list(training.pictures) == ["train.png"]
+    assert list(training.by_image) == ["train.png"]
     assert read_dataset(training.path, **training.options).digest == training.digest
     assert "give --split with one of train, val" in refused(path, split="test")
 
@@ -151,7 +151,7 @@ def test_a_voc_kit_with_splits_and_difficult_objects(tmp_path):
     dataset = read_dataset(tmp_path)
     assert find_files(dataset) == {"a.png": tmp_path / "JPEGImages/a.png"}
     assert [target.crowd for target in dataset.samples[0].targets] == [False, True]
-    assert list(read_dataset(tmp_path / "ImageSets/Main/train.txt").pictures) == ["b.png"]
+    assert list(read_dataset(tmp_path / "ImageSets/Main/train.txt").by_image) == ["b.png"]
     everything = read_dataset(tmp_path / "Annotations")
     assert (len(everything), everything.left_out) == (2, 1)
 

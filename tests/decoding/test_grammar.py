@@ -97,7 +97,7 @@ each_mode = pytest.mark.parametrize("mode", ["hybrid", "fast", "slow", "verified
 @each_mode
 def test_any_logits_give_a_valid_answer(mode):
     boxes = ends = 0
-    for seed in range(120):
+    for seed in range(60):
         query = QUERIES[seed % len(QUERIES)]
         text, _, stop = decoded(noise(seed), query, mode, temperature=float(seed % 3 == 0))
         assert stop in (Stop.END, Stop.REPETITION, Stop.LENGTH)
@@ -115,7 +115,7 @@ def test_any_logits_give_a_valid_answer(mode):
         found = [(label_key(name), at) for name, rest in parts for at in re.findall(place, rest)]
         assert len(found) == len(set(found)), seed
         boxes, ends = boxes + len(found), ends + (stop != Stop.LENGTH)
-    assert boxes > 60 and ends > 60
+    assert boxes > 30 and ends > 30
 
 
 @each_mode

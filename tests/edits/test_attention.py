@@ -11,6 +11,7 @@ from benchmarks.errors import relative_error
 from la_jax import LaJaxError, ops
 from la_jax.model import moonvit, qwen2
 from tests.edits.helpers import QUESTION, SHORT, answer, same
+from tests.support import lengthy
 
 
 def uniform(queries, keys, values, mask):
@@ -24,6 +25,7 @@ def is_uniform(weights):
     return np.allclose(weights, weights.max(axis=-1, keepdims=True), rtol=1e-4)
 
 
+@lengthy
 def test_a_changed_reference_runs_in_place_of_the_kernels(
     tuned_locator, plain, monkeypatch, caplog
 ):
@@ -46,6 +48,7 @@ def test_the_kernels_are_pinned_to_the_present_reference(operation):
     assert pins.digest(operation) == pins.PINS[operation]
 
 
+@lengthy
 def test_explain_shows_an_edit_of_how_the_layers_are_put_together(tuned_locator, monkeypatch):
     """Layer 2 alone may not look at the image."""
     original = qwen2.Layer.__call__
@@ -70,6 +73,7 @@ def test_explain_shows_an_edit_of_how_the_layers_are_put_together(tuned_locator,
     assert maps[1].any() and not maps[2].any()
 
 
+@lengthy
 def test_explain_measures_an_attention_of_any_formula(tuned_locator):
     def interceptor(call, args, kwargs, context):
         edited = [("language", "layer_1", "attention", "heads"), ("vision", "block_1", "heads")]
@@ -91,6 +95,7 @@ def test_explain_measures_an_attention_of_any_formula(tuned_locator):
     assert relative_error(heads[5], heads[50]) < 1e-5
 
 
+@lengthy
 def test_an_attention_that_is_no_weighted_sum_is_named(tuned_locator, caplog):
     def interceptor(call, args, kwargs, context):
         if context.module.path != ("language", "layer_1", "attention", "heads"):
@@ -102,6 +107,7 @@ def test_an_attention_that_is_no_weighted_sum_is_named(tuned_locator, caplog):
     assert "In layer 1 of the language model, attention is no weighted sum" in caplog.text
 
 
+@lengthy
 def test_attention_that_explain_cannot_see_is_named(tuned_locator, caplog):
     def skipping(paths):
         def interceptor(call, args, kwargs, context):

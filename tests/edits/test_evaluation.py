@@ -9,6 +9,7 @@ from la_jax import LaJaxError, Locator, unpack
 from la_jax.evaluation import evaluate, read_dataset
 from la_jax.model import qwen2
 from tests.edits.helpers import MLP, scaling
+from tests.support import lengthy
 
 
 def run(locator, folder, **options):
@@ -28,6 +29,7 @@ def test_edited_parameters_are_another_model(tmp_path):
     assert run(locator, tmp_path).score == 1
 
 
+@lengthy
 def test_edited_code_is_another_model_and_the_same_edit_resumes(
     tuned_locator, tmp_path, monkeypatch
 ):
@@ -44,6 +46,7 @@ def test_edited_code_is_another_model_and_the_same_edit_resumes(
         run(tuned_locator, tmp_path / "plain")
 
 
+@lengthy
 def test_a_mode_that_is_defined_anew_is_another_model(tuned_locator, tmp_path, monkeypatch):
     monkeypatch.setitem(la_jax.MODES, "x", replace(la_jax.MODES["slow"]))
     run(tuned_locator, tmp_path, mode="x")

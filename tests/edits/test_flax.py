@@ -14,6 +14,7 @@ from benchmarks.errors import relative_error
 from la_jax import LocateAnything
 from la_jax.model import moonvit, qwen2
 from tests.edits.helpers import MLP, QUESTION, scaling, with_mlp_scaled
+from tests.support import lengthy
 
 
 @cache
@@ -39,6 +40,7 @@ def halved(unedited):
     return found
 
 
+@lengthy
 def test_an_interceptor_acts_on_one_layer_of_a_model_that_has_run_and_then_is_gone(
     unedited, halved
 ):
@@ -47,6 +49,7 @@ def test_an_interceptor_acts_on_one_layer_of_a_model_that_has_run_and_then_is_go
     np.testing.assert_array_equal(logits(), unedited)
 
 
+@lengthy
 def test_without_jit_an_interceptor_sees_real_values_under_each_layers_path():
     config, params, inputs = job()
     seen = {}
@@ -64,6 +67,7 @@ def test_without_jit_an_interceptor_sees_real_values_under_each_layers_path():
     assert len(set(seen.values())) == 5
 
 
+@lengthy
 def test_generate_shows_an_interceptor_the_same_paths_while_decoding():
     config, params, inputs = job()
     paths = []

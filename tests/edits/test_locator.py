@@ -18,6 +18,7 @@ import la_jax
 from la_jax import LaJaxError, Locator
 from la_jax.model import qwen2
 from tests.edits.helpers import MLP, QUESTION, SHORT, answer, same, scaling, with_mlp_scaled
+from tests.support import lengthy
 
 
 def test_an_outer_interceptor_is_refused_and_leaves_nothing_behind(tuned_locator, plain):
@@ -37,6 +38,7 @@ def test_an_outer_interceptor_is_refused_and_leaves_nothing_behind(tuned_locator
     assert same(answer(Locator.load("demo")), plain)
 
 
+@lengthy
 def test_with_interceptor_changes_the_new_locator_alone(tuned_locator, plain, without_mlp):
     interceptor = scaling(MLP, 0)
     hooked = tuned_locator.with_interceptor(interceptor)
@@ -52,6 +54,7 @@ def test_with_interceptor_changes_the_new_locator_alone(tuned_locator, plain, wi
     assert gone() is None
 
 
+@lengthy
 def test_a_value_that_an_interceptor_reads_may_change(tuned_locator, plain, without_mlp):
     settings, calls = argparse.Namespace(factor=0), []
 
@@ -94,6 +97,7 @@ def test_edited_parameters_reach_scenes_but_not_earlier_explanations(plain, with
     assert same(answer(locator, scene), plain) and locator.files
 
 
+@lengthy
 def test_a_subclass_is_the_model_that_answers(tuned_locator, plain):
     class Mirrored(la_jax.LocateAnything):
         def encode_image(self, patches, grid):

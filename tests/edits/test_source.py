@@ -49,6 +49,7 @@ def detect(clone):
     return json.loads(done.stdout), done.stderr
 
 
+@lengthy
 def test_a_layer_may_ask_where_it_is(clone, tuned_locator, without_mlp):
     (clone / "steering.py").write_text("def factor(mlp): return 'layer_1' not in mlp.path")
     gated = "(jax.nn.silu(gate) * up)"
@@ -58,6 +59,7 @@ def test_a_layer_may_ask_where_it_is(clone, tuned_locator, without_mlp):
     assert same(found, (tuned_locator.tokenizer.decode(without_mlp[0]), without_mlp[1]))
 
 
+@lengthy
 def test_an_edited_reference_takes_effect_and_says_so(clone, tuned_locator, plain):
     edit(clone / "la_jax/ops/reference.py", "queries.shape[-1] ** -0.5", "0")
     line, messages = detect(clone)

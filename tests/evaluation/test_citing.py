@@ -16,7 +16,7 @@ from la_jax.evaluate import main
 from la_jax.evaluation import compare, evaluate, read_dataset
 from la_jax.files.digests import file_digest
 from tests.evaluation.helpers import Scripted, coco, command, results, write_json, write_jsonl
-from tests.support import read_jsonl
+from tests.support import lengthy, read_jsonl
 
 DATASET = read_dataset("demo")
 BOX = [0, 0, 50, 50]
@@ -131,12 +131,12 @@ def test_the_recorded_command_repeats_a_scoring(tmp_path, monkeypatch):
 
 def test_a_subset_follows_its_seed_and_grows_without_asking_twice(tmp_path):
     def taken(dataset=DATASET, **selection):
-        return set(evaluate(model(), dataset, **selection).dataset.pictures)
+        return set(evaluate(model(), dataset, **selection).dataset.by_image)
 
     five = taken(subset=5, output=tmp_path)
     assert len(five) == 5 and taken(limit=5) != five != taken(subset=5, subset_seed=1)
     assert taken(replace(DATASET, samples=DATASET.samples[::-1]), subset=5) == five
-    assert five < set(evaluate(more := model(), DATASET, tmp_path, subset=8).dataset.pictures)
+    assert five < set(evaluate(more := model(), DATASET, tmp_path, subset=8).dataset.by_image)
     assert len(more.asked) == 3 * 2  # in two groups of classes
     with pytest.raises(OptionError, match="only one"):
         taken(subset=5, limit=5)
@@ -159,6 +159,7 @@ def test_repairs_are_counted_and_a_comparison_reads_the_dataset_as_its_run_did(t
     assert comparison.figures["coco"]["AP"]["first"] == pytest.approx(1)
 
 
+@lengthy
 def test_a_hooked_run_says_so_and_resumes_only_with_its_hooks(exact_locator, tmp_path):
     def run(hooks):
         locator = exact_locator.with_hooks(hooks) if hooks else exact_locator

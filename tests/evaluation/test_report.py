@@ -13,6 +13,7 @@ from la_jax.evaluation.diagnosis import ERRORS
 from la_jax.evaluation.outcomes import RawAnswer
 from tests.evaluation.helpers import GOLDEN, coco, command, results, scored, write_json
 from tests.evaluation.seeded import HEIGHT, WIDTH, seeded
+from tests.support import lengthy
 
 LAPTOP = {"width": 1280, "height": 720}
 MARKUP = "</style></option><script>window.ran=1</script>"
@@ -54,11 +55,12 @@ def run(tmp_path_factory):
     return evaluation, folder / "report.html"
 
 
+@lengthy
 def test_the_gallery_filters_by_class_and_kind_together(run, visit):
     evaluation, path = run
     page = visit(path)
     everything = page.locator(".entry:visible").evaluate_all(SHOWN)
-    judged = dict(zip(evaluation.dataset.pictures, evaluation._diagnosis.judgements, strict=True))
+    judged = dict(zip(evaluation.dataset.by_image, evaluation._diagnosis.judgements, strict=True))
 
     def has(image, name, kind):
         return any(

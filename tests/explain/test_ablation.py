@@ -7,9 +7,10 @@ from la_jax import unpack
 from la_jax.errors import OptionError
 from la_jax.explain import without_heads
 from tests.edits.helpers import answer, same
-from tests.support import SCENES
+from tests.support import SCENES, lengthy
 
 
+@lengthy
 def test_it_equals_zeroing_the_columns_that_read_those_heads(tuned_locator):
     params, plain = jax.tree.map(lambda leaf: leaf, tuned_locator.params), answer(tuned_locator)
     for linear, columns in (

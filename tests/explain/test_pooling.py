@@ -9,7 +9,7 @@ from PIL import Image
 
 from la_jax import prompts
 from la_jax.explain.pooling import consensus, coverage, normalised, replicated
-from tests.support import SCENES
+from tests.support import SCENES, lengthy
 
 SPOILERS = ("first token", "shared corner", "own token", "flat noise", "spiky noise")
 
@@ -79,6 +79,7 @@ def spoiled(explanation, random):
     return explanation
 
 
+@lengthy
 def test_the_default_map_localises_better_than_the_mean(scenes):
     default, mean = mean_lift(scenes), mean_lift(scenes, pooling="mean")
     oblong = mean_lift([pair for pair in scenes if len(set(pair[0].result.size)) == 2])

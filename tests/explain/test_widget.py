@@ -11,7 +11,7 @@ from benchmarks import seeded
 from la_jax import prompts
 from la_jax.errors import OptionError
 from la_jax.explain import explorer, figures
-from tests.support import slow
+from tests.support import lengthy, slow
 
 pytest.importorskip("anywidget")
 
@@ -112,6 +112,7 @@ def shares_in_titles(page, selector):
     return np.array([float(re.search(r"([\d.]+)%", title)[1]) / 100 for title in titles if title])
 
 
+@lengthy
 def test_clicks_and_keys_change_the_map(show, explanation):
     page = show(explanation)
     assert shows(page, explanation.heatmap(0))

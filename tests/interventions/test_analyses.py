@@ -68,6 +68,7 @@ def test_patching_follows_the_box_from_the_object_to_the_answer(job, scene, mode
     assert {"object", "box"} <= set(texts(sweep.plot()))
 
 
+@lengthy
 def test_knockout_finds_the_layer_that_reads_the_object(job, scene):
     analysis.knock_out_attention(*job, layers=[0], regions={})
     with counting_compilations() as compiled:
@@ -127,6 +128,7 @@ def test_the_lens_refuses_a_hook_that_it_would_miss(tuned_locator, scene):
         analysis.coordinate_lens(hooked, scene, QUERY, answer=BOX)
 
 
+@lengthy
 def test_occlusion_marks_the_object(job, scene, inside, blank):
     analysis.occlusion_map(*job, side=99)
     with counting_compilations() as compiled:
@@ -147,6 +149,7 @@ def test_occlusion_marks_the_object(job, scene, inside, blank):
 
 
 @pytest.mark.parametrize("edit", ["hook", *(pytest.param(e, marks=slow) for e in ("", "method"))])
+@lengthy
 def test_gradients_add_up_to_what_the_image_gives_the_box(job, scene, inside, blank, edit):
     locator = plain = job[0]
     if edit == "hook":
@@ -164,6 +167,7 @@ def test_gradients_add_up_to_what_the_image_gives_the_box(job, scene, inside, bl
     assert found.heat[inside].sum() > 0.85 * abs(found.heat).sum()
 
 
+@lengthy
 def test_deletion_tells_a_true_map_from_a_false_one(job, scene, inside, blank):
     fine = inside.repeat(2, axis=0).repeat(2, axis=1)
     maps = {"true": inside, "$false^$": ~inside, "patches": fine}

@@ -5,10 +5,12 @@ import pytest
 from la_jax import LaJaxError
 from tests.edits.helpers import MLP
 from tests.edits.test_evaluation import run
+from tests.support import lengthy
 
 NAME = "/".join(MLP)
 
 
+@lengthy
 def test_a_run_resumes_only_under_the_same_hooks(tuned_locator, tmp_path):
     def hooked(factor, name=NAME):
         return tuned_locator.with_hooks({name: lambda x, at: factor * x})

@@ -11,7 +11,7 @@ from la_jax import LaJaxError, Locator
 from la_jax.explain import without_heads
 from la_jax.model import qwen2
 from tests.edits.helpers import MLP, QUESTION, SHORT, answer, same, scaling, with_mlp_scaled
-from tests.support import SCENES, slow
+from tests.support import SCENES, lengthy, slow
 
 NAME = "/".join(MLP)
 WEIGHTS = "language/layer_*/attention/heads/weights"
@@ -28,6 +28,7 @@ def blind(weights, at):
 
 
 @pytest.mark.parametrize("mode", ["hybrid", "slow", pytest.param("verified", marks=slow)])
+@lengthy
 def test_scaling_an_mlp_equals_scaling_its_weights(exact_locator, mode):
     found = answer(exact_locator.with_hooks({NAME: times(-0.5)}), mode=mode)
     edited = exact_locator.with_params(with_mlp_scaled(exact_locator.params, -0.5))
@@ -37,17 +38,20 @@ def test_scaling_an_mlp_equals_scaling_its_weights(exact_locator, mode):
     assert not same(found, answer(exact_locator, mode=mode))
 
 
+@lengthy
 def test_an_identity_hook_on_everything_changes_nothing(tuned_locator, plain):
     hooks = dict.fromkeys(tuned_locator.activation_names(), lambda x, at: x)
     found = answer(tuned_locator.with_hooks(hooks))
     assert found[0] == plain[0] and (found[1] == plain[1]).all()
 
 
+@lengthy
 def test_weights_that_a_hook_passes_on_give_the_kernels_result(tuned_locator, plain):
     hooks = {WEIGHTS: times(1.0), "vision/block_*/heads/weights": times(1.0)}
     assert same(answer(tuned_locator.with_hooks(hooks)), plain)
 
 
+@lengthy
 def test_the_original_is_unaffected_in_any_thread(tuned_locator, plain, without_mlp):
     hooked = tuned_locator.with_hooks({NAME: times(0)})
     with ThreadPoolExecutor(2) as pool:
@@ -55,6 +59,7 @@ def test_the_original_is_unaffected_in_any_thread(tuned_locator, plain, without_
     assert all(map(same, found, [without_mlp, plain] * 3))
 
 
+@lengthy
 def test_batches_are_hooked_entry_by_entry(tuned_locator):
     def quieter(x, at):
         return jnp.where((at.is_answer | at.is_block)[:, None], 0.5 * x, x)
@@ -68,6 +73,7 @@ def test_batches_are_hooked_entry_by_entry(tuned_locator):
     assert not same((together[0].token_ids, together[0].confidence), answer(tuned_locator))
 
 
+@lengthy
 def test_a_heads_output_can_be_switched_off(tuned_locator, plain):
     hooks = {
         "language/layer_2/attention/heads": lambda x, at: x.at[:, 1].set(0),
@@ -78,6 +84,7 @@ def test_a_heads_output_can_be_switched_off(tuned_locator, plain):
     assert not same(found, plain)
 
 
+@lengthy
 def test_knocking_out_the_edges_to_the_image_blinds_the_model(tuned_locator):
     hooked = tuned_locator.with_hooks({WEIGHTS: blind})
     scene = tuned_locator.encode(QUESTION[0])
@@ -88,6 +95,7 @@ def test_knocking_out_the_edges_to_the_image_blinds_the_model(tuned_locator):
     assert shares["picture"] == 0 and sum(shares.values()) == pytest.approx(1, abs=1e-3)
 
 
+@lengthy
 def test_a_hook_cannot_show_a_token_what_its_mask_hides(tuned_locator):
     hooked = tuned_locator.with_hooks({WEIGHTS: lambda x, at: x + 0.001})
     result = hooked.ask(*QUESTION, mode="slow", **SHORT)
@@ -109,6 +117,7 @@ def test_every_name_can_be_read_and_takes_effect(tuned_locator):
             assert (found[name] == 0.125).all(), name
 
 
+@lengthy
 def test_weights_are_read_as_hooks_leave_them(tuned_locator):
     explanation = tuned_locator.with_hooks({WEIGHTS: blind}).explain(*QUESTION, **SHORT)
     name, tower = WEIGHTS.replace("*", "1"), "vision/block_1/heads/weights"
@@ -123,6 +132,7 @@ def test_weights_are_read_as_hooks_leave_them(tuned_locator):
     assert found[name][image, :, image].any()
 
 
+@lengthy
 def test_at_describes_each_token(tuned_locator):
     def describe(x, at):
         flags = at.is_image, at.is_prompt, at.is_answer, at.is_block
@@ -227,6 +237,7 @@ def test_a_subclass_that_calls_its_parent_is_hooked_once(tuned_locator, monkeypa
     assert same(answer(locator.with_hooks({NAME: times(0.5)})), expected)
 
 
+@lengthy
 def test_a_hook_may_record_values_as_they_are_computed(tuned_locator, plain):
     seen = []
 

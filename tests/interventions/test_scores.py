@@ -33,6 +33,7 @@ def decoded_probabilities(explanation):
     ],
     ids=str,
 )
+@lengthy
 def test_scores_are_decodings_probabilities(exact_locator, options):
     for name in "27", "03", "15":
         scene = exact_locator.encode(SCENES / f"{name}.png")
@@ -81,6 +82,7 @@ def test_the_pure_function_agrees_and_has_a_gradient(exact_locator, mode):
 
 @pytest.mark.usefixtures("wary")
 @pytest.mark.parametrize("mode", ["slow", "wary"])
+@lengthy
 def test_forcing_the_models_own_answer_explains_the_same(exact_locator, mode):
     free = exact_locator.explain(*QUESTION, mode=mode)
     forced = exact_locator.explain(*QUESTION, answer=free.result, mode=mode)

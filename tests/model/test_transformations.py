@@ -75,6 +75,7 @@ def test_the_pixel_gradient_matches_finite_differences():
     np.testing.assert_allclose(slopes, lengths, rtol=0.02)
 
 
+@lengthy
 def test_the_tuned_pixel_gradient_matches_the_exact_one():
     gradients = {}
     for precision in "exact", "tuned":

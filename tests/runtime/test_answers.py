@@ -51,6 +51,7 @@ answers.test_tuned_keeps_the_guarded_runs(Locator.load("demo"))
 
 
 @pytest.mark.parametrize(("name", "mmproj"), FILES)
+@lengthy
 def test_exact_gives_every_run_of_a_gguf(name, mmproj):
     locator = Locator.load(small_gguf(name), mmproj and small_gguf(mmproj), "exact")
     assert_golden(locator, runs_of(name))
@@ -61,6 +62,7 @@ def test_tuned_keeps_the_guarded_runs(tuned_locator):
 
 
 @pytest.mark.parametrize(("name", "mmproj"), FILES[:-1])
+@lengthy
 def test_tuned_keeps_the_runs_of_a_gguf(name, mmproj):
     locator = Locator.load(small_gguf(name), mmproj and small_gguf(mmproj))
     assert share_kept(locator, runs_of(name)) >= 0.98
@@ -109,6 +111,7 @@ def test_sampling_follows_the_seed(exact_locator):
     assert sample(1) == sample(1) != sample(2)
 
 
+@lengthy
 def test_a_long_answer_outgrows_its_cache_and_loses_nothing(random_locator):
     config, params, tokenizer = (
         random_locator.config,

@@ -31,6 +31,7 @@ def golden(runs):
     return [run["token_ids"] for run in runs]
 
 
+@lengthy
 def test_scenes_give_the_golden_tokens_under_either_template(exact_locator):
     scenes = {}
     for run in GUARDED:
@@ -158,6 +159,7 @@ def test_a_scene_of_another_model_is_refused(exact_locator, random_locator):
         random_locator.ask(exact_locator.encode("demo"), "a")
 
 
+@lengthy
 def test_an_answer_ends_with_the_context(random_locator):
     config = random_locator.config
     config = replace(config, language=replace(config.language, max_positions=60))

@@ -39,6 +39,7 @@ def test_bfloat16_programs(kind):
         assert all(re.search(r"xbf16>, tensor<\S*xbf16>\) -> tensor<\S*xf32>", p) for p in products)
 
 
+@lengthy
 def test_exact_programs_switch_tf32_off():
     for stage in shapes.stages(CONFIG, shapes.param_shapes(CONFIG, Format.Q8_0), 1024).values():
         products = re.findall(r"stablehlo.dot_general .*", cuda_text(*stage))

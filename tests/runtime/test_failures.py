@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from la_jax import Locator, demo, detect, evaluate, prompts
 from la_jax.errors import CheckpointError, LaJaxError
 from la_jax.processing import tokenizer
-from tests.support import ROOT
+from tests.support import ROOT, lengthy
 
 
 def damaged_model(folder, part):
@@ -32,6 +32,7 @@ def test_weights_that_are_not_finite_are_named(tmp_path, part, mode):
         locator.detect("demo", ["red square"], mode=mode)
 
 
+@lengthy
 def test_no_command_takes_such_weights_for_an_answer(tmp_path, capsys):
     model, out = ["--model", damaged_model(tmp_path, "mlp.down_proj")], tmp_path / "out"
     words = ["--input", str(demo.ANNOTATIONS.parent), "--classes", "a", "--coco", str(out)]

@@ -14,6 +14,7 @@ from la_jax.runtime import scheduler
 from la_jax.runtime.batch import Batch, size_that_fits
 from la_jax.runtime.engine import Engine
 from tests.runtime.test_batches import HYBRID, golden, tokens
+from tests.support import lengthy
 
 SETTINGS, RUNS = HYBRID
 XLA_SAYS = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes."
@@ -89,6 +90,7 @@ def test_another_failure_is_not_retried(exact_locator, monkeypatch):
 
 
 @pytest.mark.parametrize(("wanted", "is_alone"), [(None, True), (4, False)])
+@lengthy
 def test_a_long_prompt_gets_a_smaller_batch_unless_a_size_is_given(
     exact_locator, monkeypatch, wanted, is_alone
 ):

@@ -16,11 +16,12 @@ from la_jax.ops import compiler, native
 from la_jax.processing.patches import resized_size
 from la_jax.runtime import buckets, programs, settings
 from tests.environment import as_a_user_has_it
-from tests.support import ROOT
+from tests.support import ROOT, lengthy
 
 CPU = SimpleNamespace(platform="cpu")
 
 
+@lengthy
 def test_detect_runs_without_kernels_or_a_writable_cache(tmp_path):
     (tmp_path / "file").touch()
     environment = as_a_user_has_it(

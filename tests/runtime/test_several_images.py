@@ -12,7 +12,7 @@ from benchmarks.golden import options
 from la_jax import LaJaxError, analysis, prompts
 from la_jax.processing.visual_prompts import KEYWORDS
 from la_jax.runtime import programs
-from tests.support import DATA, DEMO, SCENES, read_jsonl, slow
+from tests.support import DATA, DEMO, SCENES, lengthy, read_jsonl, slow
 
 RUNS = read_jsonl(DATA / "small" / "several_pictures.jsonl")
 CASES = {run["case"]: run for run in RUNS if run["mode"] == "slow"}
@@ -32,6 +32,7 @@ def keywords(run):
     return given
 
 
+@lengthy
 def test_exact_gives_every_run(exact_locator):
     assert len(RUNS) == 30
     for run in RUNS:

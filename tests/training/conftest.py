@@ -32,9 +32,8 @@ def write_tiny_model(folder):
     (shard,) = folder.glob("*.safetensors")
     stored = load_file(shard)
     del stored["language_model.lm_head.weight"]
-    save_file(stored, folder / "model.safetensors")
-    for file in shard, folder / "model.safetensors.index.json":
-        file.unlink()
+    save_file(stored, shard)
+    (folder / "model.safetensors.index.json").unlink()
 
 
 @pytest.fixture(scope="module")

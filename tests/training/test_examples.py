@@ -166,7 +166,7 @@ def test_held_out_images_are_not_trained_on():
     dataset = read_training_set("demo")
     training, validation = hold_out(dataset, 7)
     assert (len(training), len(validation)) == (23, 7)
-    assert not training.pictures.keys() & validation.pictures.keys()
+    assert not training.by_image.keys() & validation.by_image.keys()
     assert len(hold_out(dataset, None)[1]) == 1
     assert hold_out(dataset, 0) == (dataset, None)
 

@@ -126,7 +126,7 @@ def test_a_mixture_repeats_its_files_and_chooses_for_each(tmp_path):
         },
     }
     dataset = read_training_set(write_json(tmp_path / "recipe.json", parts))
-    assert {name: len(at) for name, at in dataset.pictures.items()} == {"a/1.png": 1, "b/1.png": 8}
+    assert {name: len(at) for name, at in dataset.by_image.items()} == {"a/1.png": 1, "b/1.png": 8}
     found = examples(dataset, 9)
     assert [prompt_ids(e) for e in found if e.further] == [CASES["crop_worker"]["prompt_ids"]]
     assert len({tuple(each.grid) for each in found if not each.further}) > 1

@@ -28,8 +28,8 @@ def edited(folder, change):
 def test_images_that_were_cut_short_are_left_out(tmp_path, caplog):
     dataset = edited(tmp_path, lambda content: content["images"][2].update(cut_short=True))
     kept = split(dataset, None, Recipe(holdout=2))
-    assert len(kept.training) == 5 and "0003.png" not in kept.validation.pictures
-    assert "0003.png" not in kept.training.pictures and "1 images marked cut_short" in caplog.text
+    assert len(kept.training) == 5 and "0003.png" not in kept.validation.by_image
+    assert "0003.png" not in kept.training.by_image and "1 images marked cut_short" in caplog.text
 
 
 def test_unasked_categories_are_left_out(tmp_path, caplog):
@@ -53,7 +53,7 @@ def test_a_copy_of_a_validation_image_is_not_trained_on(tmp_path, caplog):
     validation = read_training_set(draw_shapes(tmp_path / "val", 3, seed=1))
     Image.open(tmp_path / "train/0005.png").save(tmp_path / "val/0002.png", "BMP")
     kept = split(dataset, validation, Recipe())
-    assert dataset.pictures.keys() - kept.training.pictures.keys() == {"0005.png"}
+    assert dataset.by_image.keys() - kept.training.by_image.keys() == {"0005.png"}
     assert len(kept.validation) == 3 and "also validation images (0005.png)" in caplog.text
 
 

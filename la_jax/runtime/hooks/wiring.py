@@ -157,13 +157,16 @@ class Hooks:
     def _reads_the_same(self) -> bool:
         return edits.are_same(self._state, self._read_state())
 
+    def refuse_if_changed(self) -> None:
+        if not self._reads_the_same():
+            raise EditError(
+                "A value that a hook reads has changed since this was asked for: "
+                "call the Locator again, or use ask in place of submit."
+            )
+
     def wiring(self, sites: tuple[Site, ...]) -> Wiring:
         if sites not in self._wirings:
-            if not self._reads_the_same():
-                raise EditError(
-                    "A value that a hook reads has changed since this was asked for: "
-                    "call the Locator again, or use ask in place of submit."
-                )
+            self.refuse_if_changed()
             alike = defaultdict(list)
             for site in sites:
                 alike[site._replace(name=names.in_every_layer(site.name))].append(site)
