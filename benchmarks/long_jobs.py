@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import av
@@ -50,7 +51,11 @@ def resume(folder: Path, images: int) -> None:
         (photos / f"{number}.png").write_bytes(first.read_bytes())
     words = [*ASK, "--input", str(photos), *outputs(folder)]
     answer = Locator.load("demo").detect(first, ["red square"])
-    with mock.patch.object(Locator, "ask_many", lambda _, items, **__: (answer for _ in items)):
+
+    def ask_groups(_: Locator, groups: Any, *__: Any, **___: Any) -> Any:
+        return ((tag, [answer] * len(items)) for tag, items in groups)
+
+    with mock.patch.object(Locator, "ask_groups", ask_groups):
         detect.main(words)
 
     Image.fromarray(scene(1)).save(photos / "the-new-one.png")

@@ -72,7 +72,7 @@ def agreement() -> list[tuple[str, str]]:
     locator, same = Locator.load(demo.MODEL), 0
     for settings, runs in golden.by_options(golden.GUARDED):
         alone, together = (
-            locator.ask_many(map(golden.question, runs), size, **settings) for size in (1, 8)
+            locator.ask_many([*map(golden.question, runs)], size, **settings) for size in (1, 8)
         )
         same += sum(
             isinstance(one, Result)

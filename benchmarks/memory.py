@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from benchmarks import seeded, shapes
+from benchmarks.compilations import counting_compilations
 from benchmarks.process import measure, peak_gb
 from benchmarks.tables import print_table
 from la_jax import Locator, demo, prompts
@@ -24,13 +25,13 @@ from la_jax.config import Backend
 from la_jax.formats import Format
 from la_jax.ops import native
 from la_jax.processing.folders import find_images
-from la_jax.runtime import buckets, programs
+from la_jax.runtime import buckets
 
 STAGES = {
-    "vision": programs.encode_image,
-    "image": programs.prefill_image,
-    "query": programs.prefill_query,
-    "decode": programs.decode,
+    "vision": "encode_image",
+    "image": "prefill_image",
+    "query": "prefill_query",
+    "decode": "decode",
 }
 
 
@@ -61,21 +62,23 @@ def many_images() -> None:
     locator = Locator.load(demo.MODEL)
     answers = locator.ask_many((path, query) for path in paths)
     rows = []
-    for done, _ in enumerate(itertools.islice(answers, 2000), 1):
-        if done % 400 == 0:
-            rows.append([done, int(1000 * peak_gb()), sum(compilations(locator).values())])
+    with counting_compilations() as compiled:
+        for done, _ in enumerate(itertools.islice(answers, 2000), 1):
+            if done % 400 == 0:
+                rows.append([done, int(1000 * peak_gb()), sum(by_stage(compiled).values())])
     print_table(["Images through ask_many", "Peak MB", "Compilations"], rows)
 
 
 def many_sizes() -> None:
     locator = Locator.load(demo.MODEL, max_patches=25_600)
     waste = []
-    for width, height in np.random.default_rng(0).integers(300, 701, (50, 2)).tolist():
-        scene = locator.encode(seeded.image(width, height))
-        locator.detect(scene, "red square", max_new_tokens=6)
-        patches = scene.grid[0] * scene.grid[1]
-        waste.append(buckets.patches(patches, 4) / patches - 1)
-    counts = compilations(locator)
+    with counting_compilations() as compiled:
+        for width, height in np.random.default_rng(0).integers(300, 701, (50, 2)).tolist():
+            scene = locator.encode(seeded.image(width, height))
+            locator.detect(scene, "red square", max_new_tokens=6)
+            patches = scene.grid[0] * scene.grid[1]
+            waste.append(buckets.patches(patches, 4) / patches - 1)
+    counts = by_stage(compiled)
     header = [
         "Images of 300 to 700 pixels",
         *(f"Compilations: {name}" for name in counts),
@@ -84,9 +87,8 @@ def many_sizes() -> None:
     print_table(header, [[50, *counts.values(), f"{np.mean(waste):.1%}"]])
 
 
-def compilations(locator: Locator) -> dict[str, int]:
-    jitted = locator._engine.definition.jitted
-    return {name: jitted(stage)._cache_size() for name, stage in STAGES.items()}
+def by_stage(compiled: list[str]) -> dict[str, int]:
+    return {name: compiled.count(f"jit({program})") for name, program in STAGES.items()}
 
 
 def compiled_memory() -> None:

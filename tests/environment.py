@@ -1,5 +1,6 @@
 """Variables that make the tests, and the commands that they start, compile less."""
 
+import gc
 import os
 import sys
 from importlib.metadata import version
@@ -15,6 +16,7 @@ _SHORTCUTS = {
 if not IS_SLOW:
     # Most programs here run once, and together these compile them four times as fast.
     _SHORTCUTS["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    _SHORTCUTS["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
     if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does not know
         _SHORTCUTS["XLA_FLAGS"] = (
             "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
@@ -28,6 +30,7 @@ def prepare():
     # Without bytecode, each command that a test starts spends seconds on importing JAX.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+    gc.set_threshold(50_000)  # tracing makes many objects and little garbage
 
 
 def as_a_user_has_it(**variables):

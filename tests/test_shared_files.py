@@ -10,6 +10,7 @@ from la_jax.__main__ import main
 from la_jax.checking.report import anonymous
 from la_jax.checkpoints import open_checkpoint
 from la_jax.files.paths import public_name
+from tests.support import lengthy
 from tests.training.conftest import short  # noqa: F401
 
 SECRET = "Jo Doe, private"
@@ -56,6 +57,7 @@ def test_labels_reports_metrics_and_comparisons(home):
     assert_private(home / "a", home / "b", home / "c")
 
 
+@lengthy
 def test_an_adapter_names_its_base_by_a_relative_path(short):  # noqa: F811
     run("convert", short.run, adapter := short.folder / "adapter", "--layout", "peft")
     assert_private(adapter)

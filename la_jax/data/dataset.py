@@ -161,7 +161,7 @@ class Dataset:
         return any(sample.exchange for sample in self.samples[:1])
 
     def with_further_images(self) -> Self:
-        """A dataset whose `pictures` are all the images that this one shows."""
+        """A dataset with a sample for every image that this one shows."""
         return replace(self, samples=tuple(each for s in self.samples for each in s.each_image()))
 
     def where(self, holds: Callable[[Sample], object]) -> Self:

@@ -12,6 +12,7 @@ from la_jax.checkpoints.names import tensor_table
 from la_jax.errors import CheckpointError
 from tests.caps import capped, scrambled
 from tests.checkpoints.helpers import FUSED, LLAMA, SHARD, SINGLE, SPLIT, copy_model
+from tests.support import lengthy
 
 NUMBERS = [0, 1, 3, 8, 9, 255, 2**16, 2**31 - 1, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
 JSON_VALUES = [
@@ -80,6 +81,7 @@ def mutated(tree, rng):
         (SHARD, 50),
     ],
 )
+@lengthy
 def test_json_values(tmp_path, name, rounds):
     folder, rng = copy_model(tmp_path), random.Random(0)
     content, data = (folder / name).read_bytes(), b""

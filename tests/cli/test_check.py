@@ -73,6 +73,7 @@ def run_stage(name, locator):
     return dict(parts)[name]()
 
 
+@lengthy
 def test_a_deep_model_runs_exact_a_layer_at_a_time(tuned_locator, monkeypatch):
     whole = run_stage("projector", tuned_locator)
     monkeypatch.setattr(arithmetic, "_FEW_LAYERS", 0)

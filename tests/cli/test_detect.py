@@ -12,7 +12,7 @@ from PIL import Image
 
 from la_jax import demo
 from la_jax.cli import flags
-from tests.support import DATA, ROOT, read_jsonl
+from tests.support import DATA, ROOT, lengthy, read_jsonl
 
 IMAGES = DATA / "pictures"
 EXPECTED = json.loads((IMAGES / "expected.json").read_text())["detections"]
@@ -47,6 +47,7 @@ def test_the_readmes_first_command(tmp_path):
         assert drawn.size == sample.size and drawn.tobytes() != sample.convert("RGB").tobytes()
 
 
+@lengthy
 def test_a_folder_of_images_saved_every_way(command):
     outcome = command("--input", IMAGES, *CLASSES, "--coco", "labels.json")
     records = {Path(record["image"]["path"]).name: record for record in outcome.records}
@@ -101,6 +102,7 @@ def test_a_prompt_too_long_for_the_context_is_one_line(command):
     assert outcome.err.startswith("error: ") and outcome.err.count("\n") == 1
 
 
+@lengthy
 def test_attention_writes_a_figure_beside_the_usual_line(command):
     pytest.importorskip("matplotlib")
     (record,) = command("--input", "demo", *CLASSES, "--attention", "looked.png").records

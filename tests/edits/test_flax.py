@@ -92,6 +92,7 @@ def test_a_patch_acts_on_one_layer_and_then_is_gone(unedited, halved, monkeypatc
     np.testing.assert_array_equal(logits(), unedited)
 
 
+@lengthy
 def test_a_subclass_sows_and_is_perturbed_under_its_own_path(unedited):
     class Probed(qwen2.Layer):
         def __call__(self, x, past, at):

@@ -172,6 +172,7 @@ class InTheEnvironment:
 
 
 @pytest.mark.parametrize("kind", [Slotted, WithProperty, InTheEnvironment])
+@lengthy
 def test_whatever_a_hook_reads_may_change(tuned_locator, plain, without_mlp, monkeypatch, kind):
     monkeypatch.setenv("FACTOR", "1")
     (settings := kind()).factor = 1

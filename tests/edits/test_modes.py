@@ -6,8 +6,10 @@ import pytest
 import la_jax
 from la_jax.__main__ import main
 from tests.edits.helpers import QUESTION
+from tests.support import lengthy
 
 
+@lengthy
 def test_a_new_entry_is_a_mode_everywhere(tuned_locator, monkeypatch, capsys):
     wary = la_jax.Mode(step="block_step", blocks=True, fallback=la_jax.Fallback(1.1, -1))
     monkeypatch.setitem(la_jax.MODES, "wary", wary)
@@ -79,6 +81,7 @@ def forgetful(model, method, sampling, state):
 @pytest.mark.parametrize(
     ("step", "words"), [(twice, "more than once"), (forgetful, "changed the cache")]
 )
+@lengthy
 def test_a_step_that_explain_cannot_replay_is_refused(tuned_locator, monkeypatch, step, words):
     monkeypatch.setitem(la_jax.MODES, "x", la_jax.Mode(step=step, blocks=False, fallback=None))
     with pytest.raises(la_jax.LaJaxError, match=words):

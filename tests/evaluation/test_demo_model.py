@@ -138,6 +138,7 @@ def test_one_of_two_killed_and_resumed_alone(start, resume, unbroken, tmp_path):
     assert resume(tmp_path) == unbroken
 
 
+@lengthy
 def test_the_papers_sampling_does_not_depend_on_where_a_run_resumes(exact_locator, tmp_path):
     def answers(folder, limit):
         options = {"protocol": "paper", "temperature": 1.5, "max_new_tokens": 40, "batch_size": 1}
@@ -197,6 +198,7 @@ def run_layout(locator, path):
     return evaluate(locator, read_dataset(path, "demo"), path.parent / "run", batch_size=1).metrics
 
 
+@lengthy
 def test_refcoco(exact_locator, tmp_path):
     lone = [(image, p, b) for image, truth in scenes() for p, b in truth.items() if len(b) == 1]
     content = mdetr((image, "refcoco", p, {p.split()[1]: boxes}) for image, p, boxes in lone)
@@ -213,6 +215,7 @@ def test_refcoco(exact_locator, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["flickr", "odvg"])
+@lengthy
 def test_phrases(layout, exact_locator, tmp_path):
     # The model finds nearly all as drawn, so move some annotations until matches start to fail.
     shifted = [

@@ -12,6 +12,7 @@ from la_jax.evaluation.diagnosis import ERRORS
 from la_jax.evaluation.outcomes import Outcome, Prediction
 from tests.evaluation.helpers import GOLDEN, coco, results, scored, write_json
 from tests.evaluation.seeded import seeded
+from tests.support import lengthy
 
 PEERS = json.loads((GOLDEN / "peers.json").read_text())
 HERE, THERE = [0, 0, 10, 10], [50, 50, 10, 10]
@@ -44,6 +45,7 @@ def crowded(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", PEERS["tide"].values(), ids=PEERS["tide"])
+@lengthy
 def test_errors_and_their_costs_are_tidecvs(case, tmp_path):
     metrics = scored(tmp_path, *seeded(**case["seeded"])).metrics
     assert metrics["errors"] == case["errors"] and min(case["errors"].values()) > 20

@@ -15,6 +15,7 @@ from la_jax.evaluation.questions import Settings, questions
 from la_jax.evaluation.scorers.paper import parse_like_paper
 from tests.caps import capped, scrambled
 from tests.evaluation.helpers import Scripted, coco, write_json
+from tests.support import lengthy
 
 BOX = [1, 2, 30, 40]
 COCO = coco([(1, 1, BOX)], ["cat"], images=1)
@@ -128,6 +129,7 @@ def assert_some_survive(examples, survives, *strategies):
     assert 5 <= sum(survived) < len(survived) / 2
 
 
+@lengthy
 def test_annotations(folder):
     def survives(content):
         if (dataset := attempt(read_dataset, write_json(folder / "set.json", content))) is None:
@@ -142,6 +144,7 @@ def test_annotations(folder):
     assert_some_survive(400, survives, damaged(SETS))
 
 
+@lengthy
 def test_predictions(folder):
     def survives(content, truth):
         dataset = read_dataset(write_json(folder / "set.json", truth))

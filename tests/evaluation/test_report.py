@@ -82,6 +82,7 @@ def test_the_gallery_filters_by_class_and_kind_together(run, visit):
         assert bool(expected) == any(has(image, name, kind) for image in judged)
 
 
+@lengthy
 def test_truth_prediction_and_answer_stand_side_by_side(run, visit):
     page = visit(run[1])
     page.locator("#kind").select_option("missed")
@@ -98,6 +99,7 @@ def test_truth_prediction_and_answer_stand_side_by_side(run, visit):
     assert max(colours)[1] == pytest.approx((0, 128, 128), abs=4)
 
 
+@lengthy
 def test_a_filter_picks_out_the_mistake_and_its_object(tmp_path, visit):
     content = coco([(1, 1, HERE), (1, 2, THERE)], images=1)
     scored(
@@ -109,6 +111,7 @@ def test_a_filter_picks_out_the_mistake_and_its_object(tmp_path, visit):
     assert page.locator(".entry:visible text").evaluate_all(named) == ["cat", "dog 0.50 (class)"]
 
 
+@lengthy
 def test_the_confusion_matrix_fits_and_can_be_read(run, visit):
     page = visit(run[1])
     assert page.locator(".matrix rect").count() == len(run[0].metrics["confusion"])

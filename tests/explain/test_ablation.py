@@ -25,6 +25,7 @@ def test_it_equals_zeroing_the_columns_that_read_those_heads(tuned_locator):
     assert not same(found, plain) and same(answer(tuned_locator), plain)
 
 
+@lengthy
 def test_the_boxes_go_with_the_heads_that_localise(tuned_locator, explanation, query):
     def boxes(heads):
         blinded = without_heads(tuned_locator, heads)
@@ -37,6 +38,7 @@ def test_the_boxes_go_with_the_heads_that_localise(tuned_locator, explanation, q
     assert not compiled
 
 
+@lengthy
 def test_a_head_that_is_off_has_an_empty_map(tuned_locator, query):
     blinded = without_heads(tuned_locator, [(2, 5)])
     maps = blinded.explain(SCENES / "27.png", query, max_new_tokens=6).token(0).maps()

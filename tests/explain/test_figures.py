@@ -10,6 +10,7 @@ from PIL import Image
 from la_jax import detect
 from la_jax.errors import LaJaxError, OptionError, OutputError
 from la_jax.explain import compare_layers, figures, plot_comparison
+from tests.support import lengthy
 
 pytest.importorskip("matplotlib")
 
@@ -124,6 +125,7 @@ def test_a_crowd_is_cut_to_twelve_and_labels_stay_text(explanation):
         ("a.svg", b"<?xml"),
     ],
 )
+@lengthy
 def test_the_detect_command_writes_each_format(tmp_path, capsys, name, opening):
     words = ["--model", "demo", "--classes", "red square", "--attention", str(tmp_path / name)]
     assert detect.main(words) == 0

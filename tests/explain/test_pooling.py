@@ -90,6 +90,7 @@ def test_the_default_map_localises_better_than_the_mean(scenes):
     assert default > mean + 1
 
 
+@lengthy
 def test_the_consensus_survives_three_heads_in_four_being_sinks_and_noise(scenes):
     random = np.random.default_rng(0)
     ruined = [(spoiled(explanation, random), truths) for explanation, truths in scenes]

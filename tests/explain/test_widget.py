@@ -224,6 +224,7 @@ def test_labels_and_tokens_stay_text(show, pointing):
     assert page.evaluate("window.ran") is None
 
 
+@lengthy
 def test_an_answer_without_boxes_opens_on_its_last_token(show, empty):
     assert shows(show(empty), empty.token(-1).heatmap())
 

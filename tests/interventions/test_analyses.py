@@ -97,6 +97,7 @@ def test_knockout_finds_the_layer_that_reads_the_object(job, scene):
     np.testing.assert_allclose(whole.log_probabilities[0, 0], coordinates(hooked, scene), atol=0.05)
 
 
+@lengthy
 def test_the_coordinate_lens_ends_at_the_models_own_probabilities(job, scene):
     hooked = job[0].with_hooks({LAST: lambda x, at: x + jnp.roll(x, 1, axis=-1)})
     lens, changed = (
@@ -109,6 +110,7 @@ def test_the_coordinate_lens_ends_at_the_models_own_probabilities(job, scene):
     assert expected.min() < -0.1 and "y2 = 700" in texts(lens.plot())
 
 
+@lengthy
 def test_the_image_lens_reads_a_token_that_is_planted_in_one_cell(tuned_locator, scene):
     (token,) = tuned_locator.tokenizer.encode("green")
     planted = 100 * unpack(tuned_locator.params["language"]["head"]["weight"])[token]
@@ -184,6 +186,7 @@ def test_deletion_tells_a_true_map_from_a_false_one(job, scene, inside, blank):
     assert any(text.endswith("$false^$") for text in texts(curves.plot()))
 
 
+@lengthy
 def test_heads_are_ranked_over_the_questions_that_have_boxes(job, scene, caplog, capsys):
     circles, wrong = prompts.detect("green circle"), BOX.replace("<50>", "<400>")
     asked = [(scene, QUERY), ("missing.png", QUERY), (scene, prompts.detect("red square"))]

@@ -185,6 +185,7 @@ def test_sweeps_over_layers_heads_and_values_compile_nothing_more(tuned_locator)
     assert compiled
 
 
+@lengthy
 def test_each_layer_may_have_a_hook_of_its_own_form(tuned_locator, without_mlp):
     def by_layer(x, at):
         return [x + 0, x * 0, x - 0, x / 1][at.layer]
@@ -204,6 +205,7 @@ def test_a_changed_value_is_noticed_even_on_a_scene(tuned_locator, plain, withou
         explanation.heatmap(0)
 
 
+@lengthy
 def test_scenes_pass_between_a_locator_and_its_hooked_ones(tuned_locator, plain):
     scene = tuned_locator.encode(QUESTION[0])
     for name in NAME, "projector":

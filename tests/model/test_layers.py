@@ -9,7 +9,7 @@ from benchmarks.errors import relative_error
 from benchmarks.first_step import first_step
 from la_jax.ops.bicubic import resized_table
 from la_jax.processing.patches import to_patches
-from tests.support import DATA, SCENES
+from tests.support import DATA, SCENES, lengthy
 
 INPUTS = {"prompt", "prompt_ids", "patches", "grid"}
 ATTENTION = {"vision_attention", "lm_attention"}  # checked where they are captured, in explain/
@@ -40,6 +40,7 @@ def test_every_stage_of_the_first_step(model, scene):
 
 
 @pytest.mark.parametrize("size", ["32x32", "64x64", "2x2", "36x46", "78x58", "2x510"])
+@lengthy
 def test_the_position_table_is_resized_as_pytorch_does(size):
     golden = np.load(DATA / "rules" / "position_table.npz")
     grid = np.array(golden[size].shape[:2])

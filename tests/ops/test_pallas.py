@@ -14,7 +14,7 @@ from la_jax.ops import reference, trial
 from la_jax.ops.api import matmul
 from la_jax.ops.weights import Packed
 from tests.ops.cases import matmul_case, random_tensor
-from tests.support import ROOT
+from tests.support import ROOT, lengthy
 
 pallas = pytest.importorskip(
     "la_jax.ops.pallas", reason="this JAX has no Triton back end for Pallas", exc_type=ImportError
@@ -39,6 +39,7 @@ def launches(function, *arguments):
 
 
 @pytest.mark.parametrize("format", pallas.DECODERS, ids=lambda format: format.name)
+@lengthy
 def test_each_format_gives_the_product_of_rounded_operands(format):
     # Tokens and rows end inside their second tile. Q8_0's 25 blocks are summed in uneven parts.
     x, weight, values = case(format, (70, 101, 800))

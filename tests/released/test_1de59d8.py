@@ -43,6 +43,7 @@ def test_detect_resumes_and_names_the_classes_that_were_left_out(stored, capsys)
     assert not list(stored.rglob("*.bak"))
 
 
+@lengthy
 def test_the_evaluation_run_resumes_with_its_own_settings(stored):
     assert main(["evaluate", *EXACT_DEMO, "--limit", "10", "--output", "evaluation"]) == 0
     lines = read_jsonl(stored / "evaluation/predictions.jsonl")

@@ -92,6 +92,7 @@ def test_verified_equals_slow_in_at_most_half_the_steps(exact_locator):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.9, "seed": 3}])
+@lengthy
 def test_verified_equals_slow_on_a_random_model(random_locator, sampling):
     settings = {"max_new_tokens": 40, **sampling}
     slow, verified = (

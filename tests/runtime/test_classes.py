@@ -15,7 +15,9 @@ SCENES = sorted(demo.SCENES.glob("*.png"))
 
 
 @pytest.mark.parametrize("size", [None, 4])
-@pytest.mark.parametrize("mode", ["hybrid", pytest.param("fast", marks=lengthy), "slow"])
+@pytest.mark.parametrize(
+    "mode", ["hybrid", *(pytest.param(m, marks=lengthy) for m in ("fast", "slow"))]
+)
 def test_four_classes_are_found(tuned_locator, size, mode):
     found = evaluate(tuned_locator, DATASET, classes_per_query=size, mode=mode).metrics
     assert found["settings"]["classes_per_query"] == (size or 3)
@@ -23,6 +25,7 @@ def test_four_classes_are_found(tuned_locator, size, mode):
     assert found["counts"]["unknown_labels"] == found["counts"]["unanswered_classes"] == 0
 
 
+@lengthy
 def test_a_class_that_is_left_out_is_named_by_ask_and_asked_again_by_detect(tuned_locator):
     once = list(tuned_locator.ask_many((scene, prompts.detect(CLASSES)) for scene in SCENES))
     results = tuned_locator.detect(SCENES, CLASSES, classes_per_query=4)

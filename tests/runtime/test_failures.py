@@ -26,6 +26,7 @@ def damaged_model(folder, part):
 
 @pytest.mark.parametrize("mode", ["hybrid", "slow"])
 @pytest.mark.parametrize("part", ["mlp.down_proj", "mlp1"])
+@lengthy
 def test_weights_that_are_not_finite_are_named(tmp_path, part, mode):
     locator = Locator.load(damaged_model(tmp_path, part))
     with pytest.raises(CheckpointError, match="NaN"):
@@ -76,6 +77,7 @@ os.wait()
 """
 
 
+@lengthy
 def test_a_forked_child_is_refused_and_unfinished_answers_end_quietly():
     command = [sys.executable, "-c", FORK_AND_LEAVE_UNFINISHED]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)

@@ -52,6 +52,7 @@ def sizes(monkeypatch):
         (Batch, "advance", 1, jax.errors.JaxRuntimeError),
     ],
 )
+@lengthy
 def test_a_batch_that_runs_out_goes_on_smaller(
     exact_locator, monkeypatch, caplog, tmp_path, sizes, owner, name, calls, kind
 ):

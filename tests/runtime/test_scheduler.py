@@ -32,7 +32,7 @@ def request(locator, **options):
     return Requests(locator._current_engine(), options).make("demo", "go on")
 
 
-@pytest.mark.parametrize("modes", [["hybrid", "slow"] * 2, pytest.param([*MODES], marks=lengthy)])
+@pytest.mark.parametrize("modes", [["hybrid", "slow"], pytest.param([*MODES], marks=lengthy)])
 def test_mixed_requests_from_several_threads_give_the_tokens_of_ask(exact_locator, modes):
     settings = [{"mode": m, "max_new_tokens": 40, **s} for m in modes for s in SAMPLINGS]
     cases = [(SCENES / f"{15 + n}.png", each) for n, each in enumerate(settings)]

@@ -43,6 +43,7 @@ def test_exact_gives_every_run(exact_locator):
 
 
 @pytest.mark.parametrize("case", ["out_of_order_worker", "crop_and_given_appended_worker"])
+@lengthy
 def test_score_gives_the_official_logits(exact_locator, case):
     run, logits = CASES[case], np.load(DATA / "small" / "several_pictures.npz")[case]
     expected = logits - np.logaddexp.reduce(logits)

@@ -45,6 +45,7 @@ def test_evaluate_tiles_too(tmp_path):
     assert evaluate.main([*words, *TILES[:2], "--output", str(tmp_path)]) == 1
 
 
+@lengthy
 def test_an_object_larger_than_a_tile_is_found(tuned_locator):
     image, box = Image.new("RGB", (840, 672), "#eee"), (210, 170, 550, 510)
     ImageDraw.Draw(image).ellipse(box, "#2a2")

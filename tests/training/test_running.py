@@ -73,6 +73,7 @@ def test_two_devices_give_the_loss_of_one(short, tmp_path):
         assert logged(tmp_path, name) == pytest.approx(logged(short.run, name), rel=1e-3)
 
 
+@lengthy
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(short, command, monkeypatch):
     monkeypatch.setattr(Recipe, "rate_at", lambda _, step, __: 1e30 if step == 4 else 1e-3)
     done = command(*short.words, "--output", "run")

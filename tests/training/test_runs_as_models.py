@@ -18,6 +18,7 @@ from la_jax.training import Recipe, read_training_set, train
 from la_jax.training.checkpoints import TrainingFolder
 from la_jax.training.step import join, trainable_shapes
 from tests.checkpoints.helpers import set_json
+from tests.support import lengthy
 
 QUERIES = "language/layer_0/attention/q/weight"
 
@@ -110,6 +111,7 @@ def test_what_peft_cannot_hold_is_refused(short, tmp_path, capsys):
         assert cause in capsys.readouterr().err
 
 
+@lengthy
 def test_a_run_is_trained_further_in_full_and_loads_as_it_was_trained(short, tmp_path):
     recipe = Recipe(method="full", steps=1, batch_size=1, classes_per_query=1, learning_rate=1e-6)
     live = train(short.run, read_training_set(short.dataset), tmp_path, recipe)

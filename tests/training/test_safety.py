@@ -50,6 +50,7 @@ def scored(short, command, monkeypatch):
     return run
 
 
+@lengthy
 def test_sigterm_saves_and_the_rerun_repeats_only_that_step(short, command):
     nth = random.Random(0).choice([2, 4, 6])  # so that no regular checkpoint precedes it
     words = *short.words, "--output", Path("run").resolve()
@@ -111,11 +112,13 @@ def test_the_folder_stands_for_the_best_if_the_latest_is_clearly_worse(short, sc
         np.testing.assert_allclose(np.dot(*shipped.adapters[path][::-1]), b @ a, atol=1e-7)
 
 
+@lengthy
 def test_a_setback_that_the_run_recovers_from_is_forgotten(scored):
     scored([0.1, 0.8, 0.2, 0.2, 0.2, 0.2, 0.7], found_from=0.5)
     assert "step 6" in open_checkpoint("run").layout
 
 
+@lengthy
 def test_patience_stops_a_run_and_more_patience_goes_on(short, scored):
     scores = [0.1, 0.4, 0.4, 0.3, 0.5, 0.6, 0.7]
     for _ in range(2):
@@ -126,6 +129,7 @@ def test_patience_stops_a_run_and_more_patience_goes_on(short, scored):
     assert sorted(saved_steps(Path("run"), "best")) == [6]
 
 
+@lengthy
 def test_a_dropped_validation_is_made_up_for_and_events_show_each_step_once(short, scored):
     def ctrl_c():
         os.kill(os.getpid(), signal.SIGINT)
@@ -147,6 +151,7 @@ def test_a_dropped_validation_is_made_up_for_and_events_show_each_step_once(shor
     assert shown == logged("run", "loss")
 
 
+@lengthy
 def test_scores_on_another_dataset_do_not_count_as_best(short, scored):
     scored([0.1, 0.9, 0.2, 0.2], "--patience", 2)
     other = draw_shapes("other", 3, seed=5)
@@ -158,6 +163,7 @@ def test_patience_needs_scores(short, command):
     assert "needs scores" in command(*short.words, "--output", "run", "--patience", 1).error
 
 
+@lengthy
 def test_a_frozen_tower_sees_each_image_once_and_changes_no_loss(short, command, monkeypatch):
     calls, features = [], step._features
     monkeypatch.setattr(step, "_features", lambda *each: calls.append(1) or features(*each))
