@@ -25,7 +25,7 @@ def cores() -> int:
 
 
 def programs_folder() -> Path:
-    return cache_folder() / "programs"
+    return cache_folder() / "compiled"
 
 
 def keeps_programs() -> bool:

@@ -50,7 +50,7 @@ print(jax.jit(lambda x: x + 1)(numpy.int32(1)))
             [sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True
         )
         assert (done.stdout, done.stderr) == (b"2\n", b"")
-        [entry] = tmp_path.glob("programs/*-cache")
+        [entry] = tmp_path.glob("compiled/*-cache")
         entry.write_bytes(b"rubbish")
 
 
