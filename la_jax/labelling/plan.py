@@ -43,12 +43,15 @@ class InputFiles(list[InputFile]):
         """Of every source, also of those to come. None while the next has not come."""
         yield from range(len(self))
         for given in self.arriving or ():
-            inputs = [demo.resolve(given, demo.SAMPLE)] if given else []
+            if given is None:
+                yield None
+                continue
+            inputs = [demo.resolve(given, demo.SAMPLE)]
             try:
                 paths = find_images(inputs)
             except ImageError:  # a folder without images then fails in its turn
                 paths = inputs
-            yield from self._add(inputs, paths) or [None]
+            yield from self._add(inputs, paths)
         self.arriving = None
 
     def _add(self, inputs: list[Path], paths: list[Path]) -> list[int]:
