@@ -20,15 +20,16 @@ COUNTING = """
 import os, runpy, signal
 from la_jax.locator import Locator
 
-def ask_many(self, items, ask=Locator.ask_many, **options):
+def ask_groups(self, groups, *more, ask=Locator.ask_groups, **options):
     def told():
-        for item in items:
-            os.write(1, f"{item[0].path}\\n".encode())
-            yield item
-    return ask(self, told(), **options)
+        for tag, items in groups:
+            for item in items:
+                os.write(1, f"{item[0].path}\\n".encode())
+            yield tag, items
+    return ask(self, told(), *more, **options)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-Locator.ask_many = ask_many
+Locator.ask_groups = ask_groups
 runpy.run_module("la_jax.detect", run_name="__main__")
 """
 
