@@ -28,7 +28,8 @@ def call_exported(
     leaves, tree = jax.tree.flatten(arguments)
     flat = jax.jit(lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves))))
     types = list(map(jax.typeof, leaves))
-    if not (key := _key(platform, details, tree, types)):
+    is_on_mesh = any(not each.sharding.mesh.empty for each in types)
+    if is_on_mesh or not (key := _key(platform, details, tree, types)):
         return flat(*leaves)
     path = settings.programs_folder() / f"{key}.export"
     with contextlib.suppress(OSError):
