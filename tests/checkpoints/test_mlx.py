@@ -13,7 +13,7 @@ from la_jax.checkpoints import open_checkpoint
 from la_jax.checkpoints.names import EMBEDDING, HEAD
 from la_jax.formats import Format
 from tests.checkpoints.helpers import logit_errors, refusal, set_json
-from tests.support import DATA, DEMO, lengthy, reference
+from tests.support import DATA, DEMO, reference, slow
 
 FOUR_BITS = DATA / "small" / "mlx_4bit"
 UP = "language_model.model.layers.1.mlp.up_proj"
@@ -47,7 +47,7 @@ def test_each_build_gives_the_golden_logits(error_against, golden):
     assert error_against(checkpoint, golden) < 2e-5
 
 
-@lengthy
+@slow
 def test_mixed_bits_stay_packed_and_find_the_shapes(exact_locator):
     tensors = open_checkpoint(FOUR_BITS).tensors
     formats = Counter(tensor.format for tensor in tensors.values())

@@ -15,7 +15,7 @@ from la_jax.formats import Format
 from la_jax.ops import api, native
 from la_jax.ops.weights import Packed
 from la_jax.processing.images import read_image
-from tests.support import ROOT, lengthy, reference
+from tests.support import ROOT, lengthy, reference, slow
 
 needs_kernels = pytest.mark.skipif(bool(native.support().obstacle), reason="no native kernels")
 
@@ -37,7 +37,7 @@ def verdicts(report):
     return {name: verdict for verdict, name in lines}
 
 
-@lengthy
+@slow
 def test_the_demo_model_passes_and_a_broken_kernel_does_not(capsys):
     """One test, so that the second run finds most of its programs in the cache."""
     assert check.main(["--model", str(demo.MODEL)]) == 0

@@ -11,7 +11,7 @@ from benchmarks.errors import relative_error
 from la_jax import LaJaxError, ops
 from la_jax.model import moonvit, qwen2
 from tests.edits.helpers import QUESTION, SHORT, answer, same
-from tests.support import lengthy
+from tests.support import lengthy, slow
 
 
 def uniform(queries, keys, values, mask):
@@ -48,7 +48,7 @@ def test_the_kernels_are_pinned_to_the_present_reference(operation):
     assert pins.digest(operation) == pins.PINS[operation]
 
 
-@lengthy
+@slow
 def test_explain_shows_an_edit_of_how_the_layers_are_put_together(tuned_locator, monkeypatch):
     """Layer 2 alone may not look at the image."""
     original = qwen2.Layer.__call__

@@ -14,7 +14,7 @@ from benchmarks.errors import relative_error
 from la_jax import LocateAnything
 from la_jax.model import moonvit, qwen2
 from tests.edits.helpers import MLP, QUESTION, scaling, with_mlp_scaled
-from tests.support import lengthy
+from tests.support import lengthy, slow
 
 
 @cache
@@ -49,7 +49,7 @@ def test_an_interceptor_acts_on_one_layer_of_a_model_that_has_run_and_then_is_go
     np.testing.assert_array_equal(logits(), unedited)
 
 
-@lengthy
+@slow
 def test_without_jit_an_interceptor_sees_real_values_under_each_layers_path():
     config, params, inputs = job()
     seen = {}

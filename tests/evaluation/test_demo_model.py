@@ -18,7 +18,7 @@ from la_jax.conversion import convert
 from la_jax.errors import OutputError
 from la_jax.evaluation import evaluate, read_dataset
 from tests.evaluation.helpers import SCENES, command, write_json, write_jsonl
-from tests.support import ROOT, lengthy, read_jsonl
+from tests.support import ROOT, lengthy, read_jsonl, slow
 
 FLAGS = ["--model", "demo", "--precision", "exact", "--annotations", "demo", "--batch-size", "1"]
 IMAGES = 8
@@ -124,7 +124,7 @@ def test_two_processes_as_slurm_starts_them(start, unbroken, tmp_path):
     assert saved(tmp_path) == unbroken
 
 
-@lengthy
+@slow
 def test_one_of_two_killed_and_resumed_alone(start, resume, unbroken, tmp_path):
     flags = coordinator(), "--num-processes=2"
     first = start(tmp_path, *flags, "--process-id=0")

@@ -8,7 +8,7 @@ from benchmarks.errors import relative_error
 from la_jax import Locator, prompts
 from la_jax.errors import ImageError, OptionError, PromptError
 from la_jax.explain import replay, without_heads
-from tests.support import SCENES, lengthy, small_gguf
+from tests.support import SCENES, slow, small_gguf
 
 SAMPLED = {"temperature": 1.5, "top_p": 0.99, "repetition_penalty": 1.1, "seed": 3}
 
@@ -40,7 +40,7 @@ def test_every_mode_gives_asks_tokens_and_replays_its_rows(tuned_locator, query,
     assert {step.kind for step in steps} <= kinds.get(mode, {"block", "token"})
 
 
-@lengthy
+@slow
 def test_a_quantized_checkpoint_is_explained(query):
     locator, question = Locator.load(small_gguf("small-q4_k.gguf")), (SCENES / "27.png", query)
     check_is_the_real_decoding(locator.explain(*question), locator.ask(*question))
@@ -74,7 +74,7 @@ def test_a_fallback_says_where_and_why(explanation):
     assert doubted.argmax() == 800 and 0.5 < doubted.max() < 0.6
 
 
-@lengthy
+@slow
 def test_a_stray_sample_is_another_reason_to_fall_back(tuned_locator, query):
     scene, options = tuned_locator.encode(SCENES / "27.png"), {"max_new_tokens": 64}
     sampled = (

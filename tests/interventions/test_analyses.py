@@ -68,7 +68,7 @@ def test_patching_follows_the_box_from_the_object_to_the_answer(job, scene, mode
     assert {"object", "box"} <= set(texts(sweep.plot()))
 
 
-@lengthy
+@slow
 def test_knockout_finds_the_layer_that_reads_the_object(job, scene):
     analysis.knock_out_attention(*job, layers=[0], regions={})
     with counting_compilations() as compiled:
@@ -130,7 +130,7 @@ def test_the_lens_refuses_a_hook_that_it_would_miss(tuned_locator, scene):
         analysis.coordinate_lens(hooked, scene, QUERY, answer=BOX)
 
 
-@lengthy
+@slow
 def test_occlusion_marks_the_object(job, scene, inside, blank):
     analysis.occlusion_map(*job, side=99)
     with counting_compilations() as compiled:
@@ -151,7 +151,7 @@ def test_occlusion_marks_the_object(job, scene, inside, blank):
 
 
 @pytest.mark.parametrize("edit", ["hook", *(pytest.param(e, marks=slow) for e in ("", "method"))])
-@lengthy
+@slow
 def test_gradients_add_up_to_what_the_image_gives_the_box(job, scene, inside, blank, edit):
     locator = plain = job[0]
     if edit == "hook":

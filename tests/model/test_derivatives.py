@@ -7,7 +7,7 @@ import pytest
 
 import la_jax
 from benchmarks.errors import relative_error
-from tests.support import lengthy, small_gguf
+from tests.support import lengthy, slow, small_gguf
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_forward_mode_agrees_with_reverse_mode_and_with_finite_differences(funct
     assert float(forward @ DIRECTION) == pytest.approx(float(ahead - behind) / 0.02, rel=0.03)
 
 
-@lengthy
+@slow
 def test_the_hessian_agrees_with_differences_of_the_gradient(functions):
     packed, plain = functions
     hessian = jax.jit(jax.hessian(packed))(AT)

@@ -7,7 +7,7 @@ from la_jax import Locator, detect, prompts
 from la_jax.evaluation import evaluate, read_dataset
 from la_jax.ops import devices, native
 from tests.edits.helpers import QUESTION
-from tests.support import SCENES, lengthy
+from tests.support import SCENES, slow
 
 pytestmark = pytest.mark.skipif(bool(native.support().obstacle), reason="no native kernels")
 
@@ -17,7 +17,7 @@ def int8_locator():
     return Locator.load("demo", precision="int8")
 
 
-@lengthy
+@slow
 def test_int8_keeps_the_demos_ap50(int8_locator, tuned_locator):
     int8, tuned = (
         evaluate(each, read_dataset(SCENES / "instances.json"), batch_size=1).metrics["coco"][

@@ -16,7 +16,7 @@ from la_jax.errors import ImageError
 from la_jax.runtime.requests import Requests
 from la_jax.runtime.scheduler import Scheduler
 from tests.edits.helpers import scaling
-from tests.support import ROOT, SCENES, lengthy
+from tests.support import ROOT, SCENES, lengthy, slow
 
 QUERY = prompts.detect(["red square", "green circle", "blue triangle"])
 ENDLESS = {"mode": "slow", "max_new_tokens": 30_000}
@@ -142,7 +142,7 @@ def test_a_batch_runs_a_filter_only_if_one_of_its_answers_needs_it():
     assert lowered.as_text().count("stablehlo.case") == 4
 
 
-@lengthy
+@slow
 def test_python_ends_quietly_while_requests_run():
     script = """
 import la_jax
