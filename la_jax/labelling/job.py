@@ -52,17 +52,7 @@ class Job:
             plan = replace(plan, questions=as_typed.in_groups(locator.config.classes_per_query))
         self._plan, self._locator, self._first_image = plan, locator, first_image
         self._stack = ExitStack()
-        settings = self._settings(plan.questions)
-        # Journals of version 1 come from a release whose default was a single question.
-        unsplit = settings if as_typed.classes_per_query else self._settings(as_typed)
-        older = [path for path in self._journals(unsplit) if journal_version(path) == 1]
-        for journal in older if plan.restart else ():
-            journal.unlink(missing_ok=True)
-        settings = unsplit if older and not plan.restart else settings
-        if any(map(is_of_other_code, self._journals(settings))):
-            settings = hashlib.sha256(f"{settings} {code_stamp()}".encode()).hexdigest()[:12]
-        for journal in self._journals(settings) if plan.restart else ():
-            journal.unlink(missing_ok=True)
+        settings = self._choose_journals(as_typed)
         self.store = self._stack.enter_context(
             closing(Store(self._journals(settings), plan.sources, as_typed.classes))
         )
@@ -219,6 +209,21 @@ class Job:
             else:
                 return None
         return total
+
+    def _choose_journals(self, as_typed: Questions) -> str:
+        """The digest in their names. With --restart, those that would be resumed are deleted."""
+        settings, restart = self._settings(self._plan.questions), self._plan.restart
+        # Journals of version 1 come from a release whose default was a single question.
+        unsplit = settings if as_typed.classes_per_query else self._settings(as_typed)
+        older = [path for path in self._journals(unsplit) if journal_version(path) == 1]
+        if older and not restart:
+            settings = unsplit
+        if any(map(is_of_other_code, self._journals(settings))):
+            settings = hashlib.sha256(f"{settings} {code_stamp()}".encode()).hexdigest()[:12]
+        if restart:
+            for journal in *older, *self._journals(settings):
+                journal.unlink(missing_ok=True)
+        return settings
 
     def _journals(self, settings: str) -> list[Path]:
         return [name_beside(p.resolve(), f".{settings}.journal") for p in self._plan.resumable]
