@@ -1,10 +1,12 @@
 """The detect command on long jobs, with the demo model: python -m benchmarks.long_jobs"""
 
 import argparse
-import subprocess
+import contextlib
+import io
+import itertools
+import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,6 +17,7 @@ from PIL import Image
 
 from benchmarks.process import measure
 from la_jax import Locator, detect
+from la_jax.data.write import FORMATS
 
 COMMAND = [sys.executable, "-m", "la_jax.detect"]
 ASK = ["--model", "demo", "--classes", "red square", "--quiet"]
@@ -42,42 +45,43 @@ def video(folder: Path, frames: int) -> None:
     print(f"{frames:,} frames: {run.seconds:.0f} s, a peak of {1000 * run.peak_gb:.0f} MB")
 
 
-def resume(folder: Path, images: int) -> None:
+def grow(folder: Path, images: int) -> None:
     """The finished images get one real answer again and again, which saves hours."""
     photos = folder / "photos"
     photos.mkdir()
     Image.fromarray(scene(0)).save(first := photos / "0.png")
-    for number in range(1, images):
-        (photos / f"{number}.png").write_bytes(first.read_bytes())
-    words = [*ASK, "--input", str(photos), *outputs(folder)]
+    for number in range(1, images):  # what follows its end makes each a file of its own
+        (photos / f"{number}.png").write_bytes(first.read_bytes() + b"%d" % number)
     answer = Locator.load("demo").detect(first, ["red square"])
 
     def ask_groups(_: Locator, groups: Any, *__: Any, **___: Any) -> Any:
         return ((tag, [answer] * len(items)) for tag, items in groups)
 
-    with mock.patch.object(Locator, "ask_groups", ask_groups):
-        detect.main(words)
+    words = [*ASK, "--input", str(photos)]
+    datasets = {name: [f"--{name}", str(folder / name)] for name in FORMATS}
+    with (
+        mock.patch.object(Locator, "ask_groups", ask_groups),
+        mock.patch("os.fsync"),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        detect.main([*words, *itertools.chain(*datasets.values())])
 
+    os.sync()
     Image.fromarray(scene(1)).save(photos / "the-new-one.png")
-    with next(folder.glob(".out.jsonl.*.journal")).open("rb") as journal:
-        journal.seek(0, 2)
-        began, added = time.perf_counter(), b""
-        with subprocess.Popen([*COMMAND, *words]) as process:
-            while b"the-new-one" not in (added := added + journal.read()):
-                if process.poll() is not None:
-                    raise SystemExit("The new image was never done.")
-                time.sleep(0.02)
-            done = time.perf_counter() - began
-    whole = time.perf_counter() - began
-    print(f"After {images:,} images: the next is done in {done:.1f} s, and all in {whole:.1f} s")
+    for name, flags in datasets.items():
+        run = measure([*COMMAND, *words, *flags])
+        history = next(folder.glob(f"{name}*.history"), folder / name / "la-jax.history")
+        assert "the-new-one" in history.read_text()
+        peak = f"a peak of {1000 * run.peak_gb:.0f} MB"
+        print(f"One image more in {name} of {images:,}: {run.seconds:.1f} s, {peak}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frames", type=int, nargs="*", default=[1000, 10_000])
-    parser.add_argument("--images", type=int, nargs="*", default=[100_000])
+    parser.add_argument("--images", type=int, nargs="*", default=[10_000, 100_000])
     args = parser.parse_args()
-    for job, sizes in (resume, args.images), (video, args.frames):
+    for job, sizes in (grow, args.images), (video, args.frames):
         for size in sizes:
             with tempfile.TemporaryDirectory() as folder:
                 job(Path(folder), size)

@@ -3,11 +3,16 @@ from . import demo as demo
 from . import prompts as prompts
 from .config import Config as Config
 from .config import Options as Options
+from .data.read import read_dataset as read_dataset
+from .data.read import read_splits as read_splits
+from .data.write import review_order as review_order
+from .data.write import write_dataset as write_dataset
 from .decoding.generate import Generation as Generation
 from .decoding.generate import generate as generate
 from .decoding.generate import score as score
 from .decoding.grammar import Grammar as Grammar
 from .errors import LaJaxError as LaJaxError
+from .labelling.job import label as label
 from .loading import load as load
 from .locator import Locator as Locator
 from .model.composite import LocateAnything as LocateAnything

@@ -23,7 +23,7 @@ from typing import Any, get_args
 
 from la_jax import evaluation
 from la_jax.cli import flags
-from la_jax.cli.console import collecting_garbage_after, leave, progress, run
+from la_jax.cli.console import collecting_garbage_after, leave, progress, run, show
 from la_jax.cli.flags import READING_FLAGS, add_dataset_flags, reading_options
 from la_jax.cli.processes import add_process_flags, find_processes, join
 from la_jax.evaluation.comparison import RESAMPLES
@@ -139,7 +139,7 @@ def _spelled(names: set[str]) -> str:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    processes = find_processes(args)
+    processes = find_processes(args, args.output)
     job = evaluation.Run(
         _dataset(args, args.annotations),
         args.output,
@@ -195,8 +195,7 @@ def _selection(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _show(result: evaluation.Evaluation | evaluation.Comparison, report: Path | None) -> None:
-    encoding = sys.stdout.encoding or "utf-8"  # names from the dataset may not fit a plain terminal
-    print(str(result).encode(encoding, "backslashreplace").decode(encoding))
+    show(result)
     if report:
         log.info("The report is %s.", report)
 

@@ -25,7 +25,7 @@ from typing import Any, get_args
 from la_jax.cli import flags
 from la_jax.cli.console import leave, progress, run
 from la_jax.cli.flags import add_dataset_flags, reading_options
-from la_jax.cli.processes import add_process_flags, find_processes, join
+from la_jax.cli.processes import add_process_flags, check_process_flags, find_processes, join
 from la_jax.config import Template
 from la_jax.runtime.settings import limit_threads
 from la_jax.training import Recipe, read_training_set, train
@@ -47,13 +47,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("give --steps or --epochs, not both")
     if args.rank is not None and args.method not in (None, "lora"):
         parser.error("--rank needs --method lora")
-    if (args.num_processes is None) != (args.process_id is None):
-        parser.error("give both --num-processes and --process-id")
+    check_process_flags(parser, args)
     status = run(lambda: _finetune(args), also_on=[signal.SIGTERM])
     if status and (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
         # A plain exit waits for the others, which may be waiting for this one. And JAX aborts
         # those that outlive the first.
-        time.sleep(_LINGERING if find_processes(args).index == 0 else 0)
+        time.sleep(_LINGERING if find_processes(args, args.output).index == 0 else 0)
         os._exit(status)
     return status
 
@@ -61,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _finetune(args: argparse.Namespace) -> None:
     values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Recipe)}
     recipe = Recipe(**{name: value for name, value in values.items() if value is not None})
-    processes = find_processes(args)
+    processes = find_processes(args, args.output)
     dataset = read_training_set(args.annotations, args.images, **reading_options(args))
     validation = None
     if args.validation:

@@ -13,6 +13,7 @@ from la_jax import prompts
 from la_jax.config import DEFAULT_MODEL, Config, Options, Precision, Template
 from la_jax.errors import EditError, OptionError, or_raise
 from la_jax.feeds import polled
+from la_jax.filters import Filters
 from la_jax.loading import ModelName, open_model, place
 from la_jax.model.composite import LocateAnything
 from la_jax.ops.devices import Devices, describe, find_devices, refuse_forked_child
@@ -42,7 +43,8 @@ class Locator:
     """Safe to share between threads. `**options` everywhere are the fields of `Options`,
     `ask_many`'s `tile` and `tile_overlap`, and the visual prompt that `ask` describes.
 
-    The methods from `detect` to `gui` give a list of results for a list of images.
+    The methods from `detect` to `gui` give a list of results for a list of images, and take the
+    keywords of `Result.filter`.
 
     `Locator.load` opens a checkpoint; the constructor takes what `la_jax.load` gives, changed as
     you like. Each call uses the parameters and the model's code as they are at that moment.
@@ -337,6 +339,9 @@ class Locator:
         classes: Sequence[str] = (),
     ) -> Results:
         """Each image's answers to all the queries, joined."""
+        filters = {name: options[name] for name in vars(Filters()) if name in options}
+        options = {name: value for name, value in options.items() if name not in filters}
+        Filters(**filters)  # to refuse them before the work
         is_list = isinstance(image, list | tuple)
         images: Any = image if is_list else [image]
         # A stream can be read only once.
@@ -346,7 +351,8 @@ class Locator:
         results = []
         for _, answers in self.ask_groups(groups, **options):
             own = list(map(or_raise, answers))
-            results.append(merge_results(own, classes if own[0].classes else ()))
+            result = merge_results(own, classes if own[0].classes else ())
+            results.append(result.filter(**filters) if filters else result)
         return results if is_list else results[0]
 
     def _current_engine(self) -> Engine:

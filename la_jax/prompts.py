@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from la_jax.config import check_count
 from la_jax.errors import PromptError
@@ -131,6 +132,7 @@ def distinct_classes(classes: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(first.values())
 
 
+@lru_cache(maxsize=2**14)
 def label_key(label: str) -> str:
     """A label for comparing: without regard to case, spaces or underscores."""
     return "".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split())

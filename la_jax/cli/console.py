@@ -73,6 +73,11 @@ def leave(status: int) -> NoReturn:
     sys.exit(status)
 
 
+def show(result: object) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # names from a dataset may not fit a plain terminal
+    print(str(result).encode(encoding, "backslashreplace").decode(encoding))
+
+
 def progress(iterable: Iterable[Item], total: int | None, unit: str) -> Iterator[Item]:
     """`iterable`, with a bar on stderr if it has several items. A log file gets a few lines."""
     several = (total is None or total > 1) and log.isEnabledFor(logging.INFO)

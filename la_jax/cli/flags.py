@@ -184,19 +184,24 @@ READING_FLAGS = ("split", "strict", "orientation", "class_names", "box_format")
 
 
 def add_dataset_flags(parser: argparse.ArgumentParser, required: bool = False) -> None:
-    add = parser.add_argument_group("dataset").add_argument
-    add(
+    group = parser.add_argument_group("dataset")
+    group.add_argument(
         "--annotations",
         required=required,
         metavar="PATH",
-        help="a file or folder of COCO, LVIS, MDETR, RefCOCO, YOLO, Pascal VOC, Hugging Face, "
-        "ODVG, chat-message or the paper's annotations, or demo",
+        help="a file or folder of COCO, LVIS, MDETR, RefCOCO, YOLO, Pascal VOC, LabelMe, "
+        "Label Studio, CVAT, Hugging Face, ODVG, chat-message or the paper's annotations, or demo",
     )
+    add_reading_flags(group, "val to evaluate, train to fine-tune")
+
+
+def add_reading_flags(group: argparse._ArgumentGroup, usual_split: str) -> None:
+    add = group.add_argument
     add("--images", metavar="DIR", help="the images' folder (default: where the format has them)")
     add(
         "--split",
         metavar="NAME",
-        help="of a dataset that has several (default: val to evaluate, train to fine-tune)",
+        help=f"of a dataset that has several (default: {usual_split})",
     )
     add(
         "--strict",

@@ -1,4 +1,4 @@
-"""The flags for several processes on one run, which `evaluate` and `finetune` share."""
+"""The flags for several processes on one run, which `detect`, `evaluate` and `finetune` share."""
 
 import argparse
 import logging
@@ -26,10 +26,15 @@ def add_process_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def find_processes(args: argparse.Namespace) -> Processes:
+def check_process_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if (args.num_processes is None) != (args.process_id is None):
+        parser.error("give both --num-processes and --process-id")
+
+
+def find_processes(args: argparse.Namespace, output: str) -> Processes:
     if args.num_processes:
         return Processes(args.process_id, args.num_processes, args.coordinator)
-    return Processes.detect(args.output, args.coordinator)
+    return Processes.detect(output, args.coordinator)
 
 
 def join(processes: Processes, args: argparse.Namespace, share_arrays: bool = False) -> None:

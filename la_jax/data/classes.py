@@ -122,6 +122,17 @@ class AnnotatedImage:
     orientation: Orientation = "auto"
     objects: list[tuple[str, Target]] = field(default_factory=list)
     doubtful: set[str] = field(default_factory=set)  # classes with an object that was left out
+    model_labelled: bool | None = None
+    path: Path | None = None
+    cut_short: bool = False
+    unanswered: frozenset[str] = frozenset()
+
+    def take_marks(self, record: Any) -> None:
+        """What `detect` has said of a model's labels."""
+        if isinstance(record, dict):
+            self.cut_short = record.get("cut_short") is True
+            if isinstance(names := record.get("unanswered"), list):
+                self.unanswered = frozenset(map(str, names))
 
 
 def class_dataset(
@@ -151,7 +162,11 @@ def class_dataset(
             labels=labels,
             truth={label: tuple(truth[label]) for label in labels},
             size=image.size,
-            doubtful=frozenset(image.doubtful),
+            incomplete=image.unanswered - truth.keys(),
+            doubtful=(image.unanswered - truth.keys()) | image.doubtful,
+            path=image.path,
+            cut_short=image.cut_short,
+            model_labelled=image.model_labelled,
             orientation=image.orientation,
         )
         samples.append(sample)

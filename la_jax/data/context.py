@@ -1,5 +1,6 @@
 """What every format's reader is given: the user's options, and a place for what it finds wrong."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from os import PathLike
@@ -11,8 +12,8 @@ from la_jax.data import fields
 from la_jax.data.dataset import Box, Orientation, Size
 from la_jax.data.fields import BoxFormat, Findings, Invalid, Record, listed, outline_bounds
 from la_jax.errors import DatasetError
+from la_jax.runs.history import History, Row
 
-MODEL_LABELLED = "The dataset is model-labelled, so scores show agreement with that model"
 ROTATED = "Rotated boxes were replaced by their bounds"
 
 _SPLIT_SPELLINGS = {"valid": "val", "validation": "val", "dev": "val", "training": "train"}
@@ -33,6 +34,7 @@ class ReadContext:
     class_names: str | PathLike[str] | None = None
     box_format: BoxFormat | None = None
     usual_split: str = "val"
+    takes_any_split: bool = False  # if it lacks the usual one
     keep_conversations: bool = False  # as written, rather than as phrases with boxes
 
     problems: Findings = field(default_factory=Findings, init=False)  # any one refuses the file
@@ -40,6 +42,8 @@ class ReadContext:
     used: set[str] = field(default_factory=set, init=False)  # the options that the format took
     drawn_upright: bool = field(default=False, init=False)  # its tool applies EXIF rotation
     backward_boxes: int = field(default=0, init=False)  # repaired corners
+    splits: list[str] = field(default_factory=list, init=False)  # all that there are
+    rows: dict[str, Row] = field(default_factory=dict, init=False)  # of the dataset's history
 
     def __post_init__(self) -> None:
         check_choice("orientation", self.orientation, get_args(Orientation))
@@ -68,6 +72,11 @@ class ReadContext:
             "box_format": self.box_format,
         }
         return {name: value for name, value in options.items() if value}
+
+    def read_history(self, path: Path) -> History:
+        history = History(path).read()
+        self.rows = {row.name: row for row in history.unconfirmed} | history.rows
+        return history
 
     def boxes_are(self, usual: BoxFormat) -> BoxFormat:
         self.used.add("box_format")
@@ -98,23 +107,26 @@ class ReadContext:
     def choose_split(self, splits: Collection[str]) -> str:
         """The one that was asked for, or else the usual one, or else the only one."""
         self.used.add("split")
-        wanted = self.split or self.usual_split
-        alike = [name for name in splits if _split_key(name) == _split_key(wanted)]
-        if not alike and (self.split or len(splits) != 1):
+        wanted, self.splits = self.split or self.usual_split, list(splits)
+        alike = [name for name in splits if split_key(name) == split_key(wanted)]
+        if not alike and (self.split or (len(splits) != 1 and not self.takes_any_split)):
             raise DatasetError(
                 f"{self.path} has no split {wanted!r}: give --split with one of "
                 f"{listed(sorted(splits))}."
             )
         chosen = wanted if wanted in splits else next(iter(alike or splits))
-        if not self.split and len(splits) > 1:
+        if not (self.split or self.takes_any_split) and len(splits) > 1:
             self.notes.add("One of several splits was read; --split chooses another", chosen)
         self.split = chosen
         return chosen
 
 
 def is_split_name(name: str) -> bool:
-    return _split_key(name) in _SPLITS
+    return split_key(name) in _SPLITS
 
 
-def _split_key(name: str) -> str:
-    return _SPLIT_SPELLINGS.get(name.lower(), name.lower())
+def split_key(name: str) -> str:
+    """One name for val, valid and val2017. Any other name stays."""
+    plain = re.sub(r"20[0-9][0-9]$", "", name.lower())
+    usual = _SPLIT_SPELLINGS.get(plain, plain)
+    return usual if usual in _SPLITS else name.lower()

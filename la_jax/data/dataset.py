@@ -6,7 +6,7 @@ Boxes are (x1, y1, x2, y2) in pixels of the annotated frame.
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Int
 
 from la_jax.config import check_count
+from la_jax.prompts import label_key
 
 Box = tuple[float, float, float, float]
 Id = int | str
@@ -50,6 +51,7 @@ class Target:
     id: Id | None = None
     as_written: Box | None = None  # the file's box, if `box` is from a rotation or an outline
     difficult: bool = False  # a crowd of one: only predictions that fit it are ignored
+    score: float | None = None  # of a box that a model made
 
     def contains(self, x: float, y: float) -> bool:
         if self.mask:
@@ -91,6 +93,9 @@ class Sample:
     in_thousandths: bool = False  # of the sides, as a conversation's boxes are, and not in pixels
     as_written: tuple[str, Size | None] | None = None  # the group and size, if either was mended
     cut_short: bool = False  # the model that labelled it ran out of tokens
+    model_labelled: bool | None = None  # and unchanged since; None if the dataset does not say
+    confidence: float | None = None  # of that model, where the boxes have no scores
+    path: Path | None = None  # of an image that its dataset keeps outside the images' folder
     # Only in a chat that is read for training:
     exchange: Exchange | None = None
     further_images: tuple[str, ...] = ()  # the names of image 2 and on
@@ -135,6 +140,7 @@ class Dataset:
     # The file's samples, of which `samples` may be a part. No image of theirs is ever guessed at.
     whole: tuple[Sample, ...] = field(default=(), compare=False)
     unasked: frozenset[str] = frozenset()  # classes that the model which labelled it made up
+    splits: tuple[str, ...] = field(default=(), compare=False)  # all that its source has
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -209,6 +215,17 @@ class Dataset:
 def id_key(id: Id) -> Id:
     """What ids are joined on: 7 and "7" are one."""
     return int(id) if isinstance(id, str) and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", id) else id
+
+
+def boxes_digest(boxes: Iterable[tuple[str, Box]], size: Size) -> str:
+    """The same after a tool has reordered or rounded them. The model's unit is a thousandth."""
+    across, down = 1000 / size[0], 1000 / size[1]
+    rounded = {
+        # Not 0.5, on which a value may well lie.
+        (label_key(label), *(int(v + 0.513) for v in (a * across, b * down, c * across, d * down)))
+        for label, (a, b, c, d) in boxes
+    }
+    return _sha256(sorted(rounded))[:12]
 
 
 def _sha256(content: Any) -> str:

@@ -122,6 +122,11 @@ def numbers(value: Any, name: str, counts: tuple[int, ...]) -> tuple[float, ...]
     raise Invalid(f"{name} is not {' or '.join(map(str, counts))} finite numbers")
 
 
+def score(record: Record) -> float | None:
+    value = record.get("score")
+    return float(value) if isinstance(value, int | float) and 0 <= value <= 1 else None
+
+
 def flag(value: Any, name: str) -> bool:
     word = str(value).strip().lower()
     if word not in ("1", "1.0", "true", "0", "0.0", "false", "none", ""):
@@ -209,6 +214,14 @@ def rotated_bounds(box: Box, degrees: float) -> Box:
     down = ((x2 - x1) * sin + (y2 - y1) * cos) / 2
     x, y = (x1 + x2) / 2, (y1 + y2) / 2
     return x - across, y - down, x + across, y + down
+
+
+def bounds_of_points(points: Any) -> Box:
+    """Of a list of [x, y]."""
+    pairs = [numbers(point, "a point", (2,)) for point in sequence(points, "points")]
+    if len(pairs) < 2:
+        raise Invalid("a shape has fewer than two points")
+    return bounds(*zip(*pairs, strict=True))
 
 
 def outline_bounds(outline: Any) -> Box | None:

@@ -118,7 +118,7 @@ def _orientation(path: Path) -> int:
 
 
 def find_files(dataset: Dataset) -> dict[str, Path]:
-    """The file of each image name that has one. Only files under `dataset.images` count."""
+    """The file of each image name that has one."""
     return {name: match.path for name, match in _match_files(dataset)[0].items()}
 
 
@@ -126,12 +126,12 @@ def _match_files(dataset: Dataset) -> tuple[dict[str, Match], list[str]]:
     """The names that have a file, and those whose only candidate may be another name's."""
     finder = Finder(dataset.images)
     samples = {name: dataset.samples[at[0]] for name, at in dataset.by_image.items()}
-    matches = {name: finder.match(name, sample.url_name) for name, sample in samples.items()}
+    matches = {name: finder.match_sample(sample) for name, sample in samples.items()}
     # The rightful owner may be outside this part of the dataset.
     if guessed := {_stem(m.path.name) for m in matches.values() if m and m.is_guess}:
         for sample in dataset.whole:
             if sample.file_name not in matches and not guessed.isdisjoint(_stems(sample)):
-                matches[sample.file_name] = finder.match(sample.file_name, sample.url_name)
+                matches[sample.file_name] = finder.match_sample(sample)
     claims: dict[Path, dict[tuple[str, ...], Match]] = defaultdict(dict)
     for name, match in matches.items():
         if match:
@@ -174,6 +174,11 @@ class Finder:
                         is_own = self._own_parts[-len(dropped) :] == dropped
                         return Match(path, () if is_own else dropped, respelled)
         return None
+
+    def match_sample(self, sample: Sample) -> Match | None:
+        if sample.path:
+            return Match(sample.path, (), False) if sample.path.is_file() else None
+        return self.match(sample.file_name, sample.url_name)
 
     def namesakes(self, name: str) -> list[Path]:
         """The images that differ from a name at most in their suffix."""

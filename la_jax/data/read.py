@@ -10,7 +10,7 @@ from typing import Any
 
 from la_jax import demo
 from la_jax.data.context import ReadContext
-from la_jax.data.dataset import Dataset, Orientation, Sample
+from la_jax.data.dataset import Dataset, Orientation, Sample, boxes_digest
 from la_jax.data.fields import BoxFormat, Findings
 from la_jax.data.formats import read_any
 from la_jax.data.formats.chat import as_phrases
@@ -18,6 +18,8 @@ from la_jax.data.images import fits, fits_only_swapped, settle_orientation
 from la_jax.errors import DatasetError
 
 log = logging.getLogger("la_jax.data")
+
+MODEL_LABELLED = "Labels that are still model-labelled show only agreement with that model"
 
 
 def read_dataset(
@@ -47,6 +49,21 @@ def read_training_set(
     return _read(annotations, images, keep_conversations=True, **{"usual_split": "train"} | options)
 
 
+def read_splits(
+    annotations: str | PathLike[str], images: str | PathLike[str] | None = None, **options: Any
+) -> dict[str, Dataset]:
+    """Every split by its name, or the one that is asked for. Without splits, the name is ""."""
+    first = _read(annotations, images, usual_split="train", takes_any_split=True, **options)
+    if options.get("split") or len(first.splits) < 2:
+        return {first.options.get("split", ""): first}
+    return {
+        name: first
+        if name == first.options["split"]
+        else _read(annotations, images, **options | {"split": name})
+        for name in first.splits
+    }
+
+
 def _read(
     annotations: str | PathLike[str], images: str | PathLike[str] | None, **options: Any
 ) -> Dataset:
@@ -58,6 +75,7 @@ def _read(
     if dataset.is_chat and not context.keep_conversations:
         dataset = as_phrases(dataset, context)
     dataset = settle_orientation(dataset, context.orientation, context.drawn_upright)
+    dataset = _with_history(dataset, context)
     dataset = _merge_groups(dataset, context.notes)
     _note_odd_names(dataset, context.notes)
     _note_odd_boxes(dataset, context)
@@ -79,6 +97,7 @@ def _read(
         left_out=len(context.left_out),
         options=context.options(),
         whole=dataset.samples,
+        splits=tuple(context.splits),
     )
 
 
@@ -102,6 +121,24 @@ def _refuse_if_unusable(dataset: Dataset, context: ReadContext) -> None:
         )
     if context.split and "split" not in context.used:
         raise DatasetError(f"{context.path} has no splits: leave out --split.")
+
+
+def _with_history(dataset: Dataset, context: ReadContext) -> Dataset:
+    """An image is model-labelled as long as it has the boxes that its row tells of."""
+
+    def settled(sample: Sample) -> Sample:
+        row = context.rows.get(sample.file_name)
+        if row is None or sample.model_labelled is False:
+            return sample
+        boxes = ((label, each.box) for label, found in sample.truth.items() for each in found)
+        is_same = boxes_digest(boxes, sample.size or (1, 1)) == row.boxes
+        return replace(sample, model_labelled=is_same, confidence=row.confidence)
+
+    if context.rows:
+        dataset = replace(dataset, samples=tuple(map(settled, dataset.samples)))
+    if count := len({sample.file_name for sample in dataset.samples if sample.model_labelled}):
+        context.notes.add(MODEL_LABELLED, f"{count:,} of {len(dataset.by_image):,} images")
+    return dataset
 
 
 def _merge_groups(dataset: Dataset, notes: Findings) -> Dataset:

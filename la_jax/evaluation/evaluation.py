@@ -157,6 +157,7 @@ class Evaluation:
         answers = Counter(answer.stop_reason for o in self.outcomes for answer in o.answers)
         return {
             "pictures": len(self.dataset.by_image),
+            "model_labelled_pictures": len(self.dataset.where(lambda s: s.model_labelled).by_image),
             "samples": len(self.dataset),
             "objects": sum(not t.crowd for s in self.dataset.samples for t in s.targets),
             "boxes": boxes,
@@ -193,6 +194,14 @@ class Evaluation:
             yield (
                 f"The model was trained on {len(seen):,} of these images, so it will score lower "
                 "on new ones: give --held-out to take only those that it was validated on."
+            )
+        agreed = [at for at, sample in enumerate(self.dataset.samples) if sample.model_labelled]
+        if 0 < len(agreed) < len(self.dataset):
+            others = sorted(set(range(len(self.dataset))) - set(agreed))
+            yield (
+                f"The score is {self._scores.part(agreed).headline():.3f} on the {len(agreed):,} "
+                "samples that are still model-labelled, where it is mere agreement, and "
+                f"{self._scores.part(others).headline():.3f} on the other {len(others):,}."
             )
         if given := self.filters.given():
             filters = ", ".join(f"{name} {value}" for name, value in given.items())

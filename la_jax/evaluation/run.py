@@ -152,8 +152,7 @@ class Run:
         self._citation = cite(self._command, self._whole, str(self._selection), locator)
         if self._folder:
             self._resume(self._folder, locator)
-        # Shares do not depend on what is done, so the processes need not agree on that.
-        share = self._positions(list(self._part.by_image)[processes.index :: processes.count])
+        share = self._positions(processes.share(list(self._part.by_image)))
         left = [p for p in share if p not in self._outcomes or self._outcomes[p].error]
         if len(left) < len(share):
             log.info("Resuming: %d of %d samples are answered.", len(share) - len(left), len(share))

@@ -1,1 +1,1 @@
-"""The detect command's job: many files in, their results out, and no work lost on the way."""
+"""`label`, the detect command's job: many files in, their results out, and no work lost."""

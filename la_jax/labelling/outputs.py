@@ -9,8 +9,8 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,15 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from la_jax.data.fields import listed
-from la_jax.data.formats.coco import write_coco
-from la_jax.data.formats.yolo import YoloExport
+from la_jax.data.writer import Outcome
 from la_jax.drawing import Mark, annotate
 from la_jax.errors import ImageError, OutputError
 from la_jax.files import cannot_write, clear_leftovers, is_stream
-from la_jax.labelling.plan import InputFile, Plan, Record, filtered
+from la_jax.labelling.datasets import Datasets
+from la_jax.labelling.plan import Plan
+from la_jax.labelling.questions import Record, filtered
 from la_jax.labelling.store import Store
-from la_jax.processing.frames import frame_name, is_video, write_video
+from la_jax.processing.frames import is_video, write_video
 from la_jax.processing.images import Frame
 from la_jax.runs.journal import Journal, read_journal
 from la_jax.runs.ledger import Ledger, same_origin
@@ -36,64 +36,134 @@ log = logging.getLogger("la_jax")
 
 _LEAST_PAUSE = 30  # seconds between two rewritings of the whole files
 _MOST_SHARE = 0.05  # of the time that is spent on those
+_CLASSES_SHOWN = 8
+
+
+@dataclass
+class Summary:
+    """What a job did. Boxes and points are the model's, counted by label."""
+
+    images: int = 0
+    boxes: Counter[str] = field(default_factory=Counter)
+    points: Counter[str] = field(default_factory=Counter)
+    cut_short: int = 0
+    unanswered: int = 0  # images with such a class
+    failed: list[str] = field(default_factory=list)  # the errors
+    datasets: Mapping[Path, Counter[Outcome]] = field(default_factory=dict)
+    seconds: float = 0
+
+    def count(self, record: Record) -> None:
+        self.images += 1
+        self.failed += [record["error"]] if "error" in record else []
+        self.cut_short += record.get("stop_reason") == "length"
+        self.unanswered += "unanswered" in record
+        for kind, counts in ("detections", self.boxes), ("points", self.points):
+            for each in record.get(kind, ()):
+                counts[each["label"]] += 1
+
+    def __str__(self) -> str:
+        parts = [_counted(self.images, "image", "images"), _by_class(self.boxes, "box", "boxes")]
+        parts += [_by_class(self.points, "point", "points")] if self.points else []
+        parts += [f"{self.cut_short:,} cut short"] if self.cut_short else []
+        parts += [f"{self.unanswered:,} with an unanswered class"] if self.unanswered else []
+        line = f"Done: {', '.join(parts)}, {len(self.failed):,} failed, in {self.seconds:,.1f} s."
+        for path, counts in self.datasets.items():
+            line += f" {path}: {counts['added']:,} added, {counts['redone']:,} redone, "
+            line += f"{counts['kept']:,} kept"
+            line += f", {counts['removed']:,} removed earlier." if counts["removed"] else "."
+        return line
+
+
+def _by_class(counts: Counter[str], one: str, several: str) -> str:
+    shown = [f"{count:,} {label[:30]!r}" for label, count in counts.most_common(_CLASSES_SHOWN)]
+    listed = f" ({', '.join(shown + ['...'] * (len(counts) > len(shown)))})" if counts else ""
+    return _counted(counts.total(), one, several) + listed
+
+
+def _counted(count: int, one: str, several: str) -> str:
+    return f"{count:,} {one if count == 1 else several}"
 
 
 class Outputs:
-    def __init__(self, plan: Plan, store: Store, settings: str) -> None:
-        self._plan, self._store = plan, store
+    def __init__(self, plan: Plan, store: Store, datasets: Datasets, settings: str) -> None:
+        """Making it writes nothing."""
+        self._plan, self._store, self._datasets = plan, store, datasets
         self.failures: dict[int, list[Record]] = {}  # by source; they are tried again in every run
+        self.needless: set[int] = set()  # sources with an image that nothing needed an answer for
+        self.ended: set[int] = set()
         self._asked, self._settings = settings, _digest([settings, repr(plan.filters)])
         self._notes: list[str] = []  # of the whole files, at each time that they were written
-        self._due = 0.0
-        is_file = plan.output is not None and not is_stream(plan.output)
-        self._file = LinesFile(plan.output) if plan.output and is_file else None
-        self._stream = None if is_file else Stream(plan.output)
-        classes = plan.questions.classes
-        folder = plan.annotated_folder
+        self._due, self._summary = 0.0, Summary()
+        self._file: LinesFile | None = None
+        self._stream: Stream | None = None
+        folder, classes = plan.annotated_folder, plan.questions.classes
         self._drawings = Drawings(folder, plan.annotated, classes) if folder else None
-        self._yolo = YoloExport(plan.yolo, classes, settings) if plan.yolo else None
-        for path in filter(None, (plan.output, plan.coco, plan.attention)):
+        datasets.attach(store, self._settings)
+
+    def begin(self) -> None:
+        plan = self._plan
+        if plan.output and not is_stream(plan.output):
+            self._file = LinesFile(plan.output)
+        elif plan.output or plan.prints:
+            self._stream = Stream(plan.output)
+        for path in filter(None, (plan.output, plan.attention)):
             clear_leftovers(path.resolve().parent, [path.resolve().name])
+        if self._drawings:
+            self._drawings.clear_leftovers()
 
-    @property
-    def needs_every_record(self) -> bool:
-        """Whether `add` must be told of those from earlier runs too."""
-        return bool(self._stream or self._drawings or self._yolo)
-
-    def lacks_image(self, source: int, record: Record) -> bool:
-        """Whether an earlier run's record still has to be drawn, or its image exported."""
-        drawings, yolo = self._drawings, self._yolo
-        if yolo and yolo.lacks_image(
-            self._name(source, record), record, self._note_of(source, yolo.folder)
-        ):
+    def needs_answer(self, source: int, number: int, frame: Frame | None) -> bool:
+        """Stdout alone is no reason to ask about an image that the datasets have."""
+        plan, drawings = self._plan, self._drawings
+        if self._datasets.want(source, number, frame) or plan.output or plan.attention:
             return True
+        page = frame.number if frame else None
+        return not plan.datasets or bool(drawings and not drawings.path(source, page).exists())
+
+    def lacks_image(self, source: int, number: int) -> bool:
+        """Whether an earlier run's record still has to be drawn, or its frame written."""
+        if self._datasets.lack_pixels(source, number):
+            return True
+        drawings = self._drawings
         if drawings is None or is_video(self._plan.sources[source].path):
             return False
-        return drawings.lacks(source, record.get("frame"), self._note_of(source, drawings.folder))
+        has_pages = self._plan.reading.has_frames(self._plan.sources[source])
+        page = self._store.record(source, number).get("frame") if has_pages else None
+        return drawings.lacks(source, page, self._note_of(source, drawings.folder))
 
-    def add(self, source: int, record: Record, frame: Frame | None, is_new: bool) -> None:
+    def pass_over(self, source: int, number: int, frame: Frame | None) -> None:
+        if source not in self.needless:
+            self._store.remember_digest(source)
+        self.needless.add(source)
+        self._datasets.restore_frame(source, number, frame)
+        self._summary.images += 1
+
+    def add_stored(self, source: int, number: int, frame: Frame | None) -> None:
+        self._write(source, filtered(self._store.record(source, number), self._plan.filters), frame)
+
+    def add(self, source: int, record: Record, frame: Frame | None) -> None:
         record = filtered(record, self._plan.filters)
         if "error" in record:
             self.failures.setdefault(source, []).append(record)
+        if self._file:
+            self._file.append(record)
+        self._write(source, record, frame)
+        if time.monotonic() > self._due:
+            self.rewrite(is_last=False)
+
+    def _write(self, source: int, record: Record, frame: Frame | None) -> None:
+        self._summary.count(record)
         if self._stream:
             self._stream.write(record)
-        if self._file and is_new:
-            self._file.append(record)
         if "error" not in record:
-            path = self._plan.sources[source].path
-            if frame and self._drawings and not is_video(path):
+            if frame and self._drawings and not is_video(self._plan.sources[source].path):
                 note = self._note_of(source, self._drawings.folder)
                 self._drawings.write_image(source, frame, record, note)
-            if self._yolo:
-                note = self._note_of(source, self._yolo.folder)
-                self._yolo.add(self._name(source, record), record, frame, note)
-        if is_new and time.monotonic() > self._due:
-            self.rewrite(is_last=False)
+            self._datasets.put(source, record, frame)
 
     def end_video(self, source: int) -> None:
         """A video cannot be appended to, so it is drawn from the records in a second pass."""
         plan, done = self._plan, set(self._store.frames(source))
-        if not (self._drawings and done):
+        if not (self._drawings and done) or source in self.needless:
             return
         note = self._note_of(source, self._drawings.folder, len(done))
         if not self._drawings.lacks(source, None, note):
@@ -114,43 +184,24 @@ class Outputs:
     def rewrite(self, is_last: bool) -> None:
         """Write the files that hold all the records."""
         began, plan = time.monotonic(), self._plan
-        inputs = _digest(self._store.keys()), _digest(self._store.left_out or [])
-        self._notes.append(note := " ".join([self._settings, *inputs]))
         if self._file:
-            self._file.rewrite(lambda: (r for _, r in self.records()), note, self._supersedes)
-        sources = range(len(plan.sources))
-        if (
-            plan.coco
-            and any(map(self._store.frames, sources))
-            and (is_last or not is_stream(plan.coco))
-        ):
-            found = ((self._name(at, r), r) for at, r in self.records() if "error" not in r)
-            complete = not plan.sources.arriving and all(map(self._store.is_finished, sources))
-            with Ledger(plan.coco.parent).replacing(plan.coco, note, self._supersedes) as draft:
-                counts = write_coco(draft, found, plan.questions.classes, plan.model, complete)
-            if is_last:
-                _report_coco(plan.coco, *counts)
+            inputs = _digest(self._store.keys()), _digest(self._store.left_out or [])
+            self._notes.append(note := " ".join([self._settings, *inputs]))
+            self._file.rewrite(self._records, note, self._supersedes)
+        has_all = len(self.ended) == len(plan.sources) and not plan.sources.arriving
+        self._datasets.save(has_all and not self.failures, is_last)
         self._due = time.monotonic() + max(_LEAST_PAUSE, (time.monotonic() - began) / _MOST_SHARE)
 
-    def finish(self) -> None:
-        """After every source has had its turn."""
-        if self._yolo:
-            self._yolo.set_aside_others()
-            if names := self._yolo.left_out:
-                log.warning(
-                    "%s leaves out %s whose answer was cut short or missed a class (%s): raise "
-                    "--max-new-tokens, or lower --classes-per-query.",
-                    self._yolo.folder,
-                    counted(len(names), "image", "images"),
-                    listed(names),
-                )
+    def summary(self) -> Summary:
+        if self._plan.datasets and (points := self._summary.points.total()):
+            log.warning("A dataset holds boxes only: %d points are left out.", points)
+        return replace(self._summary, datasets=self._datasets.report())
 
-    def records(self) -> Iterator[tuple[int, Record]]:
+    def _records(self) -> Iterator[Record]:
         for source in range(len(self._plan.sources)):
             for record in self._store.records(source):
-                yield source, filtered(record, self._plan.filters)
-            for record in self.failures.get(source, ()):
-                yield source, record
+                yield filtered(record, self._plan.filters)
+            yield from self.failures.get(source, ())
 
     def close(self) -> None:
         for lines in self._file, self._stream:
@@ -167,19 +218,10 @@ class Outputs:
         )
         return note.startswith(settings) and bool(has_only_grown)
 
-    def _name(self, source: int, record: Record) -> str:
-        return frame_name(self._plan.sources[source].name, record.get("frame"))
-
     def _note_of(self, source: int, folder: Path, *details: object) -> str:
         """For a file made from one source. It replaces one whose note has the same first word."""
         origin = _digest([self._asked, os.path.relpath(self._plan.sources[source].path, folder)])
         return f"{origin} {_digest([self._settings, self._store.content(source), *details])}"
-
-
-def _report_coco(path: Path, images: int, points: int) -> None:
-    log.info("Wrote %s, with %s.", path, counted(images, "image", "images"))
-    if points:
-        log.warning("COCO annotations hold boxes only: %d points are left out.", points)
 
 
 def _digest(values: list[object] | list[str]) -> str:
@@ -256,8 +298,10 @@ class Drawings:
     def __init__(self, folder: Path, paths: Sequence[Path], classes: Sequence[str]) -> None:
         self.folder = folder
         self._ledger, self._paths, self._classes = Ledger(folder), paths, classes
+
+    def clear_leftovers(self) -> None:
         for parent, inside in itertools.groupby(
-            sorted(paths, key=lambda p: p.parts[:-1]), lambda p: p.parent
+            sorted(self._paths, key=lambda p: p.parts[:-1]), lambda p: p.parent
         ):
             clear_leftovers(parent, [path.name for path in inside])
 
@@ -302,54 +346,3 @@ class Drawings:
             for each in (*record["detections"], *record["points"])
         ]
         return replace(frame, image=annotate(frame.image, marks, self._classes))
-
-
-def drawing_paths(folder: Path, sources: Sequence[InputFile]) -> list[Path]:
-    """A folder that mirrors that of the inputs."""
-    paths, used = [], set()
-    for source in sources:
-        # Folded, because many file systems take a.png and A.png for the same file.
-        free = next(option for option in _names(source.name) if option.casefold() not in used)
-        used.add(free.casefold())
-        paths.append(folder / free)
-    return paths
-
-
-def _names(name: str) -> Iterator[str]:
-    """Best first. Videos become MP4s, and all images but JPEGs become PNGs."""
-    suffix = Path(name).suffix
-    if suffix.lower() in (".jpg", ".jpeg", ".png", ".mp4"):
-        name = name.removesuffix(suffix)
-    else:
-        suffix = ".mp4" if is_video(name) else ".png"
-    yield name + suffix
-    yield from (f"{name}-{number}{suffix}" for number in itertools.count(2))
-
-
-_CLASSES_SHOWN = 8
-
-
-def summary(records: Iterable[Record], seconds: float) -> str:
-    images = failed = cut_short = unanswered = 0
-    found: dict[str, Counter[str]] = {"detections": Counter(), "points": Counter()}
-    for record in records:
-        images, failed = images + 1, failed + ("error" in record)
-        cut_short += record.get("stop_reason") == "length"
-        unanswered += "unanswered" in record
-        for kind, counts in found.items():
-            counts.update(each["label"] for each in record.get(kind, ()))
-    parts = [counted(images, "image", "images"), _by_class(found["detections"], "box", "boxes")]
-    parts += [_by_class(found["points"], "point", "points")] if found["points"] else []
-    parts += [f"{cut_short:,} cut short"] if cut_short else []
-    parts += [f"{unanswered:,} with an unanswered class"] if unanswered else []
-    return f"Done: {', '.join(parts)}, {failed:,} failed, in {seconds:,.1f} s."
-
-
-def _by_class(counts: Counter[str], one: str, several: str) -> str:
-    shown = [f"{count:,} {label[:30]!r}" for label, count in counts.most_common(_CLASSES_SHOWN)]
-    listed = f" ({', '.join(shown + ['...'] * (len(counts) > len(shown)))})" if counts else ""
-    return counted(counts.total(), one, several) + listed
-
-
-def counted(count: int, one: str, several: str) -> str:
-    return f"{count:,} {one if count == 1 else several}"

@@ -1,175 +1,27 @@
 """What a job reads, asks and writes. It is checked before the model loads."""
 
-import hashlib
+import importlib.util
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from la_jax import demo, prompts
-from la_jax.errors import ImageError
-from la_jax.files import is_stream
+from la_jax.config import Options, check_count
+from la_jax.data.formats.label_studio import TASKS
+from la_jax.errors import LaJaxError, OptionError, OutputError, install_extra
+from la_jax.files import check_writable, is_stream
 from la_jax.filters import Filters
-from la_jax.processing.folders import find_images
-from la_jax.processing.frames import frames_of, is_video
-from la_jax.processing.images import Frame, read_image
-from la_jax.processing.visual_prompts import VisualPrompt
-from la_jax.prompts import Prompt
-from la_jax.result import Result, merge_results
+from la_jax.labelling.inputs import InputFile, InputFiles, Reading
+from la_jax.labelling.questions import Questions
+from la_jax.processing import visual_prompts
+from la_jax.processing.folders import SUFFIXES
+from la_jax.processing.frames import WRITTEN_SUFFIXES, is_video
+from la_jax.processing.tiles import Tiling
+from la_jax.runs import history
 
-
-class InputFile(NamedTuple):
-    path: Path
-    name: str  # relative to the folder that holds all the inputs
-    is_named: bool  # given outright, and not found in a folder
-
-
-class InputFiles(list[InputFile]):
-    """The input files. While `arriving` is set, more may come.
-
-    A file that is given twice counts once. One that arrives again later is answered again.
-    """
-
-    def __init__(self, given: Iterable[str | Path]) -> None:
-        self.arriving: Iterator[str | None] | None = None  # None while the next has not come
-        self._root, self._known = "", dict[str, int]()  # the indices, by name
-        inputs = [demo.resolve(path, demo.SAMPLE) for path in given]
-        self._add(inputs, find_images(inputs))
-
-    def indices(self) -> Iterator[int | None]:
-        """Of every source, also of those to come. None while the next has not come."""
-        yield from range(len(self))
-        for given in self.arriving or ():
-            if given is None:
-                yield None
-                continue
-            inputs = [demo.resolve(given, demo.SAMPLE)]
-            try:
-                paths = find_images(inputs)
-            except ImageError:  # a folder without images then fails in its turn
-                paths = inputs
-            yield from self._add(inputs, paths)
-        self.arriving = None
-
-    def _add(self, inputs: list[Path], paths: list[Path]) -> list[int]:
-        folders = {path if os.path.isdir(path) else path.parent for path in inputs}  # noqa: PTH112
-        root = os.path.commonpath([*map(os.path.abspath, folders), *filter(None, [self._root])])
-        if root != self._root:
-            names = relative_to(root, [source.path for source in self])
-            self[:] = (old._replace(name=name) for old, name in zip(self, names, strict=True))
-            self._root, self._known = root, {name: at for at, name in enumerate(names)}
-        named, names = set(inputs), relative_to(root, paths)
-        for name, path in zip(names, paths, strict=True):
-            if self._known.setdefault(name, len(self)) == len(self):
-                self.append(InputFile(path, name, path in named))
-        return [self._known[name] for name in names]
-
-
-@dataclass(frozen=True)
-class Reading:
-    all_frames: bool = False
-    every: int = 1
-    allow_truncated: bool = False
-
-    def has_frames(self, source: InputFile) -> bool:
-        return self.all_frames or is_video(source.path)
-
-    def frames(
-        self, source: InputFile, wanted: Callable[[int], bool] = lambda _: True
-    ) -> Iterator[Frame]:
-        """`wanted` chooses among the frames' numbers. An ordinary image counts as frame 0."""
-        path = source.path
-        if not source.is_named and path.exists() and not path.is_file():  # a pipe would block
-            raise ImageError(f"{path} is a pipe or a device, not an image: remove it.")
-        if self.has_frames(source):
-            yield from frames_of(
-                path, lambda n: n % self.every == 0 and wanted(n), self.allow_truncated
-            )
-        elif wanted(0):
-            yield Frame(read_image(path, self.allow_truncated), str(path))
-
-
-def relative_to(folder: str | Path, paths: Sequence[Path]) -> list[str]:
-    """Not resolved: a dataset of links is known by the names of the links."""
-
-    @cache
-    def prefix(parent: str) -> str:
-        relative = Path(os.path.relpath(parent or ".", folder)).as_posix()
-        return "" if relative == "." else f"{relative}/"
-
-    return [prefix(parent) + name for parent, name in map(os.path.split, paths)]
-
-
-Record = dict[str, Any]  # a line of the output
-
-
-@dataclass(frozen=True)
-class Questions:
-    """Prompts for one image: each a question of its own, or the groups of one class list."""
-
-    prompts: tuple[Prompt, ...]
-    split_classes: tuple[str, ...] = ()
-    visual: VisualPrompt | None = None  # that goes with each prompt; its examples have been read
-    classes_per_query: int | None = None  # None leaves it to the model
-
-    def in_groups(self, usual: int) -> "Questions":
-        """With its class list split, once the model is known."""
-        if not self.split_classes:
-            return self
-        groups = prompts.detect_in_groups(self._named, self.classes_per_query or usual)
-        return replace(self, prompts=groups)
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        """Empty with a visual prompt, whose class only the answer names."""
-        return () if self.visual else self._named
-
-    @property
-    def _named(self) -> tuple[str, ...]:
-        names = (name for prompt in self.prompts for name in prompts.classes_of(prompt))
-        return tuple(dict.fromkeys(names))
-
-    def visual_identity(self) -> dict[str, Any]:
-        """For a job's settings. The examples count by their pixels, so they may be moved."""
-        if self.visual is None:
-            return {}
-        examples = [(e.size, hashlib.sha256(e.tobytes()).hexdigest()) for e in self.visual.examples]
-        return self.visual.keywords() | {"visual_prompt": examples}
-
-    def combine(self, answers: Sequence[Result]) -> Record:
-        """The answer to each prompt, as one record."""
-        record = merge_results(answers, self.classes).to_dict()
-        if len(answers) > 1 and not self.split_classes:
-            parts = [answer.to_dict() for answer in answers]
-            for kind in "detections", "points":
-                record[kind] = [
-                    entry | {"query": index}
-                    for index, part in enumerate(parts)
-                    for entry in part[kind]
-                ]
-            record["queries"] = [
-                {"prompt": str(prompt), "answer": answer.answer, "stop_reason": answer.stop_reason}
-                for prompt, answer in zip(self.prompts, answers, strict=True)
-            ]
-        return record
-
-
-def filtered(record: Record, filters: Filters) -> Record:
-    if filters == Filters() or "error" in record:
-        return record
-    record = dict(record)
-    for kind, place in ("detections", "box"), ("points", "point"):
-        found = record[kind]
-        columns = (
-            [each.get(key) for each in found] for key in (place, "label", "score", "unasked")
-        )
-        record[kind] = [
-            each for each, kept in zip(found, filters.keep(*columns), strict=True) if kept
-        ]
-    return record
+FIGURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg", ".html")
 
 
 @dataclass(frozen=True)
@@ -184,8 +36,8 @@ class Plan:
     restart: bool
 
     output: Path | None
-    coco: Path | None
-    yolo: Path | None
+    prints: bool  # the lines go to stdout
+    datasets: dict[str, Path]  # by format
     attention: Path | None
     annotated: list[Path]  # one for each source, or none
     annotated_folder: Path | None
@@ -200,6 +52,134 @@ class Plan:
     def resumable(self) -> list[Path]:
         """The outputs that a journal is kept beside."""
         video = itertools.islice(filter(is_video, self.annotated), 1)
-        dataset = [self.yolo / "data.yaml"] if self.yolo else []
-        paths = filter(None, (self.output, self.coco, *video, *dataset))
+        main_files = itertools.starmap(_main_file, self.datasets.items())
+        paths = filter(None, (self.output, *main_files, *video))
         return [path for path in paths if not is_stream(path)]
+
+    def check(self, other_inputs: Iterable[Path]) -> None:
+        sources, reading = self.sources, self.reading
+        check_count("every", reading.every)
+        if reading.every > 1 and not (sources.arriving or any(map(reading.has_frames, sources))):
+            raise OptionError("--every chooses among frames: give a video, or --all-frames.")
+        if self.datasets and any(_asks_for_points(each) for each in self.questions.prompts):
+            flag = next(iter(self.datasets))
+            raise OptionError(f"A dataset holds boxes, not points: leave out --{flag}.")
+        if yolo := self.datasets.get("yolo"):
+            parents = set(map(_identity, {source.path.parent for source in sources}))
+            if parents & set(map(_identity, yolo.glob("images/*/"))):
+                raise OutputError(f"{yolo}/images holds inputs: give --yolo another folder.")
+        main_files = itertools.starmap(_main_file, self.datasets.items())
+        outputs = [*filter(None, (self.output, self.attention)), *main_files]
+        inputs = [*(source.path for source in sources), *other_inputs]
+        check_distinct([*outputs, *self.annotated], inputs)
+        folders = [path.parent for path in outputs[len(outputs) - len(self.datasets) :]]
+        own = [
+            _identity(at) for kind, at in zip(self.datasets, folders, strict=True) if kind != "coco"
+        ]
+        if len(set(own)) < len(own):
+            raise OutputError("Two datasets would share a folder: give each its own.")
+        for path in *outputs, *{path.parent: path for path in self.annotated}.values():
+            check_writable(path)
+        if self.attention:
+            _check_attention(self)
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[Filters, dict[str, Any]]:
+    """The filters, and the checked keywords for `Locator.ask` but for a visual prompt's."""
+    left = {name: value for name, value in options.items() if name not in visual_prompts.KEYWORDS}
+    filters = Filters(**{name: left.pop(name) for name in vars(Filters()) if name in left})
+    tiling = Tiling.of(left.pop("tile", None), left.pop("tile_overlap", None))
+    if unknown := left.keys() - vars(Options()).keys():
+        raise OptionError(f"There is no setting {min(unknown)}: see la-jax detect --help.")
+    Options(**left)
+    return filters, left | ({"tile": tiling.size, "tile_overlap": tiling.overlap} if tiling else {})
+
+
+def _asks_for_points(prompt: object) -> bool:
+    return getattr(prompt, "coordinates", None) == 2
+
+
+def _main_file(kind: str, path: Path) -> Path:
+    """The one that stands for a dataset."""
+    is_file = kind == "coco" or (kind == "label-studio" and path.suffix.lower() == ".json")
+    names = {"yolo": "data.yaml", "labelme": history.NAME, "label-studio": TASKS}
+    return path if is_file else path / names[kind]
+
+
+def _check_attention(plan: Plan) -> None:
+    if plan.questions.visual:
+        raise OptionError("--attention explains one image: leave it out, or the visual prompt.")
+    several = len(plan.sources) > 1 or plan.reading.has_frames(plan.sources[0])
+    whole = plan.questions.in_groups(usual=len(plan.questions.classes))
+    if several or len(whole.prompts) > 1 or "tile" in plan.options:
+        raise OptionError(
+            "--attention explains one answer: give one image, one query and no --tile."
+        )
+    if not str(plan.attention).lower().endswith(FIGURE_SUFFIXES):
+        raise OptionError(
+            f"--attention writes a figure or the explorer: use {', '.join(FIGURE_SUFFIXES)}."
+        )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise LaJaxError(f"--attention needs matplotlib: {install_extra('notebooks')}.")
+
+
+def check_distinct(outputs: list[Path], inputs: Iterable[Path]) -> None:
+    read = set(map(_identity, inputs)) if outputs else set()
+    written = set()
+    for path in outputs:
+        identity = _identity(path)
+        if identity in read:
+            raise OutputError(f"{path} is an input: write the results somewhere else.")
+        if identity in written and not path.is_char_device():
+            raise OutputError(f"Two outputs would both be {path}: give each its own name.")
+        written.add(identity)
+
+
+def drawing_places(given: str, sources: list[InputFile]) -> tuple[Path, list[Path]]:
+    """The folder of the drawings, and each source's."""
+    target = Path(given)
+    if not (given.endswith(("/", os.sep)) or target.is_dir()):
+        if len(sources) == 1 and sources[0].is_named:
+            if is_video(sources[0].path) and target.suffix.lower() not in WRITTEN_SUFFIXES:
+                raise OptionError(
+                    f"--annotated {given} is not the name of a video: end it in .mp4."
+                )
+            if is_video(target) and not is_video(sources[0].path):
+                raise OptionError(
+                    f"--annotated {given} names a video, but the input is none: use .png."
+                )
+            return target.parent, [target]
+        if target.suffix.lower() in SUFFIXES or is_video(target) or target.exists():
+            raise OptionError(f"--annotated {given} is one file: give a folder for several inputs.")
+    return target, _drawing_paths(target, sources)
+
+
+def _drawing_paths(folder: Path, sources: Sequence[InputFile]) -> list[Path]:
+    """A folder that mirrors that of the inputs."""
+    paths, used = [], set()
+    for source in sources:
+        # Folded, because many file systems take a.png and A.png for the same file.
+        free = next(option for option in _names(source.name) if option.casefold() not in used)
+        used.add(free.casefold())
+        paths.append(folder / free)
+    return paths
+
+
+def _names(name: str) -> Iterator[str]:
+    """Best first. Videos become MP4s, and all images but JPEGs become PNGs."""
+    suffix = Path(name).suffix
+    if suffix.lower() in (".jpg", ".jpeg", ".png", ".mp4"):
+        name = name.removesuffix(suffix)
+    else:
+        suffix = ".mp4" if is_video(name) else ".png"
+    yield name + suffix
+    yield from (f"{name}-{number}{suffix}" for number in itertools.count(2))
+
+
+def _identity(path: Path) -> object:
+    """The same for all the names of one file, whether or not it exists yet."""
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino

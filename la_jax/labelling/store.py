@@ -4,9 +4,13 @@ A journal belongs to one model and one set of settings, which its name tells by 
 are JSON objects with a `version`. Most have the input `file`, its `status` and `sha256`, the
 `record` of one image or frame if there is one, and whether that `ends` the file. The others give
 the `bases`: the folder that `file` is relative to, as seen from each journal; and the `code`.
+
+Each of several processes writes a part of its own beside the first journal. A later `Store` takes
+the parts in.
 """
 
 import contextlib
+import glob
 import json
 import os
 import re
@@ -21,7 +25,8 @@ from typing import Any
 from la_jax.errors import OutputError
 from la_jax.files import atomic
 from la_jax.files.digests import file_digest, file_status
-from la_jax.labelling.plan import InputFile, Record, relative_to
+from la_jax.labelling.inputs import InputFile, relative_to
+from la_jax.labelling.questions import Record
 from la_jax.prompts import label_key
 from la_jax.runs.journal import Journal, read_journal
 from la_jax.source import code_stamp, was_edited_since
@@ -41,16 +46,29 @@ class Store:
     """Sources are known by their index. Only what still holds for their present content counts."""
 
     def __init__(
-        self, journals: Sequence[Path], sources: Sequence[InputFile], classes: Sequence[str]
+        self,
+        journals: Sequence[Path],
+        sources: Sequence[InputFile],
+        classes: Sequence[str],
+        part: int | None,
+        restart: bool,
     ) -> None:
-        """Without any journals, it keeps a temporary one."""
+        """Without any journals, it keeps a temporary one. A `part` gives back no record."""
         self._stack, self._code = contextlib.ExitStack(), code_stamp() if journals else ""
         journals = journals or [Path(self._stack.enter_context(TemporaryDirectory()), "journal")]
         self._paths, self._sources, self._classes = journals, sources, classes
         self._files: dict[str, _File] = {}
         self._fullest = max(journals, key=lambda path: path.stat().st_size if path.exists() else 0)
-        self._base = self._read()
         self._journals: list[Journal] = []
+        self._base, parts = self._fullest.parent, list(parts_of(journals[0]).values())
+        if part is not None:
+            self._paths = [journals[0].with_name(f"{journals[0].name}.part{part}")]
+        if part is not None and restart:
+            self._paths[0].unlink(missing_ok=True)
+            self._base, parts = journals[0].parent, []
+        else:
+            self._base = self._read(self._fullest)
+        self._take_parts(parts, is_part=part is not None)
         self._keys: list[str] = []
         self._earlier = set(self._files)
         self.take_in()
@@ -83,7 +101,8 @@ class Store:
         return (file := self._files.get(self._keys[source])) is not None and file.ended
 
     def content(self, source: int) -> str:
-        """A digest of the file, once it has been begun."""
+        """A digest of the file. Empty for a pipe, or one that cannot be read."""
+        self.begin(source)
         return self._files[self._keys[source]].sha256
 
     def frames(self, source: int) -> list[int]:
@@ -110,6 +129,11 @@ class Store:
                 if path.is_file():
                     self._files[key] = _File(file_status(path), file_digest(path))
 
+    def remember_digest(self, source: int) -> None:
+        """Of a file that needs no answer, so that a later run need not read it."""
+        if self._code and self._keys[source] not in self._earlier:
+            self.add(source, None, ends=False)
+
     def add(self, source: int, record: Record | None, ends: bool) -> None:
         self._append(self._keys[source], record, ends)
 
@@ -126,7 +150,7 @@ class Store:
         if self._journals:
             return
         for path in self._paths:
-            if path != self._fullest and self._fullest.exists():
+            if path != self._fullest and path.suffix == ".journal" and self._fullest.exists():
                 with atomic(path) as draft:
                     shutil.copyfile(self._fullest, draft)
         self._journals = [
@@ -141,29 +165,32 @@ class Store:
         for journal in self._journals:
             journal.append(json.dumps(places) + "\n")
 
-    def _read(self) -> Path:
+    def _read(self, journal: Path) -> Path:
         """Give the folder that the files' names are relative to."""
-        base = "."
-        for offset, entry in read_journal(self._fullest):
-            match entry:
-                case {"version": int(version)} if version > VERSION:
-                    raise OutputError(
-                        f"{self._fullest} is from a later la_jax: upgrade, or give --restart."
-                    )
-                case {"bases": dict(bases)}:
-                    base = bases.get(self._fullest.name, base)
-                case {
-                    "file": str(key),
-                    "status": status,
-                    "sha256": str(sha256),
-                    "record": record,
-                    "ends": ends,
-                }:
-                    if key not in self._files or self._files[key].sha256 != sha256:
-                        self._files[key] = _File(status, sha256)
-                    self._files[key].status = status
-                    _take(self._files[key], offset, record, ends)
-        return self._fullest.parent / base
+        base = journal.parent
+        for base, offset, entry in entries_of(journal):  # noqa: B007
+            if entry:
+                _take(self._file_of(entry["file"], entry), offset, entry["record"], entry["ends"])
+        return base
+
+    def _file_of(self, key: str, entry: dict[str, Any]) -> _File:
+        if key not in self._files or self._files[key].sha256 != entry["sha256"]:
+            self._files[key] = _File([], entry["sha256"])
+        self._files[key].status = entry["status"]
+        return self._files[key]
+
+    def _take_parts(self, parts: list[Path], is_part: bool) -> None:
+        for part in parts:
+            for base, offset, entry in entries_of(part):
+                if entry:
+                    (key,) = relative_to(self._base, [base / entry["file"]])
+                    file = self._file_of(key, entry)
+                    if is_part:
+                        _take(file, offset, entry["record"], entry["ends"])
+                    else:
+                        self._append(key, entry["record"], entry["ends"])
+            if not is_part:
+                part.unlink()
 
     def _is_unchanged(self, key: str, path: Path) -> bool:
         file = self._files[key]
@@ -177,6 +204,25 @@ class Store:
         file.status = status  # it was only copied or touched
         self._append(key, None, file.ended)
         return True
+
+
+def entries_of(journal: Path) -> Iterator[tuple[Path, int, dict[str, Any] | None]]:
+    """For each line: the base of the files' names, its offset, and its entry if it is a file's."""
+    base = journal.parent
+    for offset, line in read_journal(journal):
+        match line:
+            case {"version": int(version)} if version > VERSION:
+                raise OutputError(f"{journal} is from a later la_jax: upgrade, or give --restart.")
+            case {"bases": dict(bases)} if journal.name in bases:
+                yield (base := journal.parent / bases[journal.name]), offset, None
+            case {"file": str(), "status": _, "sha256": str(), "record": _, "ends": _}:
+                yield base, offset, line
+
+
+def parts_of(journal: Path) -> dict[int, Path]:
+    """By their processes."""
+    found = sorted(journal.parent.glob(f"{glob.escape(journal.name)}.part[0-9]*"))
+    return {int(path.suffix[5:]): path for path in found if path.suffix[5:].isdecimal()}
 
 
 def journal_version(path: Path) -> object:

@@ -52,7 +52,10 @@ def read_video(path: Path, wanted: Callable[[int], bool], allow_truncated: bool)
         # Most containers just stop where the file does. What they state is only roughly true.
         stated = max(float(stream.frames / rate), (container.duration or 0) / 1e6)
         if seconds + 2 / rate < 0.9 * stated:
-            log.warning("%s ends after %.1f of its %.1f seconds.", path, seconds, stated)
+            cause = f"{path} ends after {seconds:.1f} of its {stated:.1f} seconds"
+            if not allow_truncated:
+                raise ImageError(f"{cause}: copy it again, or accept that with --allow-truncated.")
+            log.warning("%s.", cause)
 
 
 def frame_count(path: Path) -> int:

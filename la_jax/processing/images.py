@@ -139,6 +139,10 @@ def open_pages(source: object, allow_truncated: bool = False) -> Iterator[Pages]
         try:
             if isinstance(source, str | os.PathLike):
                 name = str(demo.resolve(source, demo.SAMPLE))
+                if Path(name).is_dir():
+                    raise ImageError(
+                        f"{name} is a folder: give one image, or label all with la_jax.label."
+                    )
                 file = stack.enter_context(Path(name).open("rb"))
             elif isinstance(source, bytes | bytearray | memoryview):
                 file = io.BytesIO(source)

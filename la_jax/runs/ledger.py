@@ -1,5 +1,7 @@
 """Telling our own files from other people's, so that only ours are ever replaced.
 
+It serves drawings, lines and reports. A dataset has a history instead, and is never replaced.
+
 A folder's ledger is a hidden journal with the size and digest of each file that we wrote there.
 """
 
@@ -36,6 +38,13 @@ class Ledger:
         """The files that still have the size that we gave them."""
         sizes = {self.folder / name: entries[-1]["size"] for name, entries in self._entries.items()}
         return [p for p, size in sizes.items() if p.is_file() and p.stat().st_size == size]
+
+    def digest(self, name: str) -> str:
+        return self._entries[name][-1]["sha256"]
+
+    def is_as_written(self, name: str, file: Path) -> bool:
+        """The file may have been moved."""
+        return name in self._entries and file.is_file() and file_digest(file) == self.digest(name)
 
     def note(self, path: Path) -> str | None:
         """That of the last write, if there was one."""

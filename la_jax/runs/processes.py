@@ -9,7 +9,7 @@ import re
 import socket
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -76,6 +76,10 @@ class Processes:
             gpus = _own_gpus(environ, local_index, local_count or _slurm_local_count(environ))
             return cls(index, count, coordinator or guess, gpus)
         return cls()
+
+    def share(self, items: Sequence[Value]) -> Sequence[Value]:
+        """It does not depend on what is done, so the processes need not agree on that."""
+        return items[self.index :: self.count]
 
     def join(self, *, share_arrays: bool = False, timeout: float = START_TIMEOUT) -> None:
         """Wait for the others to start. Call it before a model is loaded.

@@ -7,6 +7,7 @@ from la_jax.checkpoints import open_checkpoint
 from la_jax.processing.parser import parse_answer
 
 BOX = "<box><100><200><500><1000></box>"
+NOTHING = "<ref>cat</ref><box>None</box><ref>dog</ref><box>None</box><|im_end|>"
 
 
 class ScriptedLocator:

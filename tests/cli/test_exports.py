@@ -13,7 +13,7 @@ from pycocotools.coco import COCO
 from la_jax import evaluate
 from la_jax.data.images import find_files
 from la_jax.data.read import read_dataset
-from tests.cli.scripted import BOX, listing
+from tests.cli.scripted import BOX
 
 ASK = "--input", "photos", "--classes", "cat"
 
@@ -59,30 +59,14 @@ def test_a_yolo_dataset(command, locator):
     command(*ASK, "--yolo", "set")
     data = yaml.safe_load(Path("set/data.yaml").read_text())
     assert data["names"] == {0: "cat", 1: "no: #1"}
-    images = sorted(Path("set", data["train"]).iterdir())
+    images = sorted(Path("set/images").glob("*/*"), key=lambda image: image.name)
     assert [image.stem for image in images] == ["a-2", "a", "b", "sub_a"]
     for image in images:
         assert Image.open(image).size == (200, 100)
-        rows = Path(f"set/labels/train/{image.stem}.txt").read_text().splitlines()
+        rows = Path(f"set/labels/{image.parent.name}/{image.stem}.txt").read_text().splitlines()
         assert [list(map(float, row.split())) for row in rows] == [
             [number, 0.3, 0.6, 0.4, 0.8] for number in (0, 1)
         ]
-
-
-def test_yolo_labels_keep_their_corrections(command):
-    command(*ASK, "--yolo", "set")
-    Path("set/labels/train/a.txt").write_text("mine")
-    command(*ASK, "--yolo", "set")
-    assert Path("set/labels/train/a.txt").read_text() == "mine"
-    command(*ASK, "--yolo", "set", "--drop-unasked")
-    assert Path("set/labels/train/a.txt.bak").read_text() == "mine"
-
-
-def test_a_yolo_dataset_holds_only_the_present_images(command):
-    command(*ASK, "--yolo", "set")
-    Path("photos/b.webp").unlink()
-    command(*ASK, "--yolo", "set")
-    assert listing("set/labels/train") == ["a.txt", "b.txt.bak", "sub_a.txt"]
 
 
 @pytest.mark.parametrize(
@@ -121,11 +105,3 @@ def test_the_last_line_sums_up_unless_quiet(command):
     assert last.startswith("Done: 4 images, 6 boxes (3 'cat', 3 'dog'), 1 failed, in ")
     (only,) = command(*ASK, "--quiet").err.splitlines()
     assert only.startswith("error: photos/c.png")
-
-
-def test_a_corrected_label_never_passes_to_another_image(command):
-    command(*ASK, "--yolo", "set")
-    Path("set/labels/train/a.txt").write_text("mine")
-    Image.new("RGB", (200, 100)).save("photos/a.jpg")
-    command(*ASK, "--yolo", "set")
-    assert Path("set/labels/train/a.txt.bak").read_text() == "mine"

@@ -1,8 +1,10 @@
 """The real command in a process of its own, ended by signals at seeded moments."""
 
 import json
+import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -44,11 +46,14 @@ def photos(tmp_path_factory):
     return folder
 
 
-def start(photos, out):
-    flags = ["--model", "demo", "--input", photos, "--classes", "red square", "--quiet"]
+def start(photos, out, *more):
+    flags = ["--model", "demo", "--input", photos, "--classes", "red square", "--quiet", *more]
     flags += ["--output", out / "out.jsonl", "--coco", out / "labels.json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-c", COUNTING, *flags], cwd=ROOT, text=True, **pipes)
+    # gRPC would send even a loopback connection to a proxy.
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    command = [sys.executable, "-c", COUNTING, *flags]
+    return subprocess.Popen(command, cwd=ROOT, text=True, env=env, **pipes)
 
 
 def results(out):
@@ -113,3 +118,19 @@ def test_ctrl_c_during_an_import_is_one_line(photos, words, library, request):
         err = process.communicate(timeout=60)[1]
     assert (process.returncode, err.splitlines()[-1]) == (130, "Interrupted.")
     assert "Traceback" not in err
+
+
+@lengthy
+def test_two_processes_give_the_files_of_one(photos, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        team = "--num-processes=2", f"--coordinator=127.0.0.1:{free.getsockname()[1]}"
+    started = [start(photos, tmp_path / "two", *team, f"--process-id={n}") for n in range(2)]
+    shares = [process.communicate(timeout=600)[0].split() for process in started]
+    assert [process.returncode for process in started] == [0, 0]
+    assert [len(share) for share in shares] == [IMAGES // 2] * 2 and not set(shares[0]) & set(
+        shares[1]
+    )
+    with start(photos, tmp_path / "one") as process:
+        process.communicate(timeout=600)
+    assert results(tmp_path / "two") == results(tmp_path / "one")
+    assert not list(tmp_path.glob("two/.*part*"))

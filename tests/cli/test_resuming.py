@@ -42,7 +42,8 @@ def test_only_the_rest_is_done(command, locator, outputs):
 
     restarted = command(*ASK, *outputs.split(), "--restart")
     assert locator.asked() == ALL and resumed.records == restarted.records
-    assert files == {name: read(name) for name in listing(".")} and not backups()
+    assert files == {name: read(name) for name in listing(".") if name not in backups()}
+    assert bool(backups()) == (outputs != "--output o")
 
 
 def test_finished_lines_stay_as_they_are(command, locator):
@@ -94,25 +95,25 @@ def test_filters_and_further_outputs_redo_no_image(command, locator):
 @pytest.mark.parametrize("change", ["--mode slow", "--classes bird", "--tile 64x64", "model"])
 def test_results_of_other_settings_are_kept(command, locator, change):
     command(*BOTH), locator.asked()
-    before, locator.answer = read("out.jsonl", "labels.json"), "<|im_end|>"
+    before, locator.answer = read("out.jsonl"), "<|im_end|>"
     locator.weights += change * (change == "model")
     err = command(*BOTH, *change.replace("model", "").split()).err
     assert locator.asked() == ALL
-    assert read("out.jsonl.bak", "labels.json.bak") == before
-    assert "labels.json was made from other images or settings, so it was kept as" in err
+    assert read("out.jsonl.bak") == before
+    assert "out.jsonl was made from other images or settings, so it was kept as" in err
 
 
 def test_results_for_other_images_are_kept(command):
     command(*BOTH)
-    before = read("out.jsonl", "labels.json")
+    before = read("out.jsonl")
     Path("photos/b.webp").unlink()
     command(*BOTH)
-    assert read("out.jsonl.bak", "labels.json.bak") == before and len(lines("out.jsonl")) == 2
+    assert read("out.jsonl.bak") == before and len(lines("out.jsonl")) == 2
 
 
-@pytest.mark.parametrize("name", ["labels.json", "out.jsonl"])
 @pytest.mark.parametrize("restart", [[], ["--restart"]])
-def test_corrections_survive(command, name, restart):
+def test_edited_lines_survive(command, restart):
+    name = "out.jsonl"
     command(*BOTH)
     original = Path(name).read_text()
     corrections = original.replace('"dog"', '"fox"'), original + '{"note": "mine"}\n'
@@ -123,10 +124,12 @@ def test_corrections_survive(command, name, restart):
         assert (Path(backup).read_text(), Path(name).read_text()) == (text, original)
 
 
-def test_a_correction_made_while_it_runs_survives(command, locator):
+def test_a_dataset_that_is_broken_while_it_runs_is_left_alone(command, locator):
     locator.before_item[2] = lambda: Path("labels.json").write_text("mine")
-    command(*BOTH)
-    assert Path("labels.json.bak").read_text() == "mine"
+    assert command(*BOTH).status == 1 and Path("labels.json").read_text() == "mine"
+    locator.asked()
+    Path("labels.json").unlink()
+    assert "3 added" in command(*BOTH).err and not locator.asked()
 
 
 @pytest.mark.parametrize("held", ["out.jsonl", "labels.json", "a.png"])
@@ -145,7 +148,7 @@ def test_other_peoples_images_are_kept(command):
     assert backups() == ["drawn/a.png.bak"] and read("drawn/a.png.bak") == [b"theirs"]
 
 
-@pytest.mark.parametrize("flag", ["--annotated", "--yolo"])
+@pytest.mark.parametrize("flag", ["--annotated", "--yolo", "--labelme", "--label-studio"])
 def test_what_is_written_among_the_inputs_is_no_input(command, flag):
     first = command(*ASK, flag, "photos/out")
     written = listing("photos")
@@ -187,14 +190,14 @@ def test_a_later_journal_is_refused(command):
 
 
 def test_another_folder_with_the_same_names_replaces_nothing(command):
-    outputs = "--output", "o", "--coco", "c", "--annotated", "d", "--yolo", "y", "--classes", "cat"
+    outputs = "--output", "o", "--annotated", "d", "--classes", "cat"
     contents = set()
     for number, day in enumerate(["day1", "day2"], 1):
         Path(day).mkdir()
         Image.new("RGB", (100 * number, 100)).save(f"{day}/1.png")
         command("--input", day, *outputs)
         assert contents <= (contents := set(read(*listing("."))))
-    assert {"o.bak", "c.bak", "d/1.png.bak", "y/images/train/1.png.bak"} <= set(backups())
+    assert {"o.bak", "d/1.png.bak"} <= set(backups())
 
 
 def test_a_removed_image_costs_one_backup(command):
@@ -203,17 +206,12 @@ def test_a_removed_image_costs_one_backup(command):
     for name in "cde":
         Image.new("RGB", (9, 9)).save(f"photos/{name}.png")
         command(*BOTH)
-    assert backups() == ["labels.json.bak", "out.jsonl.bak"]
+    assert backups() == ["out.jsonl.bak"]
 
 
-def test_a_copy_of_what_we_would_write_stays_its_owners(command):
-    Path("set/images/train").mkdir(parents=True)
-    theirs = Path(shutil.copy("photos/a.png", "set/images/train")).read_bytes()
+def test_a_yolo_datasets_own_images_are_no_inputs(command):
+    command(*ASK, "--yolo", "set")
     assert "holds inputs" in command("--input", "set", "--query", "a", "--yolo", "set").err
-    command(*ASK, "--yolo", "set")
-    Image.new("RGB", (9, 9)).save("photos/a.png")
-    command(*ASK, "--yolo", "set")
-    assert read("set/images/train/a.png.bak") == [theirs]
 
 
 def test_a_dataset_in_the_input_folder_itself_does_not_grow(command):

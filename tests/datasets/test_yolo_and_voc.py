@@ -1,10 +1,7 @@
 import pytest
-from PIL import Image
 
-from la_jax.data.formats.yolo import YoloExport
 from la_jax.data.images import find_files
 from la_jax.evaluation import compare, read_dataset, score
-from la_jax.processing.images import Frame
 from la_jax.training import read_training_set
 from tests.datasets.helpers import boxes, by_image, photo, refused, write
 from tests.evaluation.helpers import results, write_json
@@ -94,14 +91,6 @@ def test_darknets_layout_with_the_images_elsewhere(tmp_path):
     write(tmp_path / "export", export)
     dataset = read_dataset(tmp_path / "export", write(tmp_path / "photos", {"a.png": SIZE}))
     assert by_image(dataset) == {"a.png": {"dog": [BOX]}}
-
-
-def test_our_own_export_reads_back_as_model_labelled(tmp_path):
-    record = {"image": {"width": 200, "height": 100}, "detections": [{"label": "no", "box": BOX}]}
-    record["stop_reason"] = "end"
-    YoloExport(tmp_path, ["no"], "").add("a.png", record, Frame(Image.new("RGB", SIZE)), "")
-    dataset = read_dataset(tmp_path)
-    assert by_image(dataset) == {"a.png": {"no": [BOX]}} and "model-labelled" in dataset.notes[0]
 
 
 def test_yaml_is_never_run_or_expanded(tmp_path):

@@ -9,13 +9,27 @@ from pathlib import Path
 from la_jax.data.context import ReadContext, UnknownFormat, is_split_name
 from la_jax.data.dataset import Dataset
 from la_jax.data.fields import listed
-from la_jax.data.formats import chat, coco, huggingface, odvg, paper, refcoco, voc, yolo
+from la_jax.data.formats import (
+    chat,
+    coco,
+    cvat,
+    huggingface,
+    label_studio,
+    labelme,
+    odvg,
+    paper,
+    refcoco,
+    voc,
+    yolo,
+)
 from la_jax.data.text_files import COMPRESSED, YAML_SUFFIXES, has_key, read_records
 from la_jax.errors import DatasetError
 
 # Each row: the words for it in messages, whether a file's JSON records are in it, and its reader.
 JSON_FORMATS = (
     ("the official trainer's mixture", chat.is_mixture, chat.read_mixture),
+    ("Label Studio's tasks", label_studio.is_label_studio, label_studio.read_label_studio),
+    ("LabelMe's JSON (with shapes)", labelme.is_labelme, labelme.read_labelme_file),
     ("COCO, LVIS or MDETR JSON (with images and annotations)", coco.is_coco, coco.read_coco),
     ("ODVG (with grounding or detection)", odvg.is_odvg, odvg.read_odvg),
     ("the paper's JSONL (with gt)", paper.is_paper, paper.read_paper),
@@ -26,6 +40,7 @@ JSON_FORMATS = (
 # Likewise, but known by the file's path and its first bytes.
 FILE_FORMATS = (
     ("Hugging Face's Parquet", huggingface.is_parquet, huggingface.read_parquet),
+    ("CVAT's XML", cvat.is_cvat, cvat.read_cvat),
     ("Pascal VOC's XML", voc.is_voc, voc.read_voc),
     ("RefCOCO's refs(*).p", refcoco.is_refcoco, refcoco.read_refcoco),
     ("YOLO's data.yaml", yolo.is_yolo, yolo.read_yolo),
@@ -34,7 +49,7 @@ FILE_FORMATS = (
 # The file that stands for a folder. Roboflow writes the fourth, and Label Studio the fifth.
 _MAIN_FILES = (
     *("data.yaml", "dataset.yaml", "metadata.jsonl", "_annotations.coco.json"),
-    *("result.json", "refs(*).p", "[!.]*.yaml", "[!.]*.yml"),
+    *("result.json", "refs(*).p", "[!.]*.yaml", "[!.]*.yml", label_studio.TASKS, "annotations.xml"),
 )
 _PADDING = b"\xef\xbb\xbf\xff\xfe\x1a \t\r\n"  # byte-order marks and blanks
 
@@ -111,9 +126,17 @@ def _read_folder(context: ReadContext) -> Dataset:
         return voc.read_voc(context)
     splits = {p.name: p for p in folder.iterdir() if is_split_name(p.name) and p.is_dir()}
     is_coco = any(folder.glob("annotations/[!.]*.json"))  # whose split folders hold only images
+    parts = {
+        p.stem.partition("_")[2]: p for p in sorted(folder.glob("annotations/instances_*.json"))
+    }
+    if len(parts) > 1 or any(map(is_split_name, parts)):
+        context.path = parts[context.choose_split(parts)]
+        return _read_file(context)
     if splits and not is_coco and "split" not in context.used:
         context.path = splits[context.choose_split(splits)]
         return _read_folder(context)
+    if labelme.is_labelme_folder(folder):
+        return labelme.read_labelme(context)
     if (folder / "labels").is_dir():
         context.path = folder / "labels"
         return _read_folder(context)

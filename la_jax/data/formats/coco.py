@@ -1,25 +1,34 @@
-"""COCO's JSON. Its instances, LVIS and MDETR's captions are read, and detections are written."""
+"""COCO's JSON. Its instances, LVIS and MDETR's captions are read, and instances are written."""
 
+import itertools
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 from urllib.parse import unquote
 
 from la_jax import __version__
 from la_jax.data import fields
 from la_jax.data.classes import SAME_NAME
-from la_jax.data.context import MODEL_LABELLED, ROTATED, ReadContext
-from la_jax.data.dataset import Box, Dataset, Id, Sample, Target, Task
+from la_jax.data.context import ROTATED, ReadContext
+from la_jax.data.dataset import Box, Dataset, Id, Sample, Target, Task, boxes_digest, id_key
 from la_jax.data.fields import BoxFormat, Findings, Invalid, Record
 from la_jax.data.formats.chat import is_chat
-from la_jax.data.images import Finder
-from la_jax.data.text_files import Records, document_of
-from la_jax.files.paths import public_name
+from la_jax.data.images import Finder, read_header
+from la_jax.data.text_files import Records, document_of, read_records
+from la_jax.data.writer import DocumentWriter, Labels, NewImage, digest_of, dump_list
+from la_jax.errors import DatasetError
+from la_jax.files import is_stream
+from la_jax.files.digests import file_digest
+from la_jax.files.paths import found_from, seen_from
 from la_jax.prompts import label_key
+from la_jax.runs.history import SUFFIX, History, facts_of, rows_of
+
+OURS = "la_jax"  # the key under which the file carries its own history
 
 
 @dataclass
@@ -37,15 +46,52 @@ def is_coco(records: Records) -> bool:
 def read_coco(records: Records, context: ReadContext) -> Dataset:
     document = document_of(records)
     info = document["info"] if isinstance(document.get("info"), dict) else {}
-    if info.get("model_labelled") is True:
-        labeller = repr(public_name(str(info.get("model", "unnamed"))))
-        context.notes.add(MODEL_LABELLED, labeller)
     # It takes a photo's size from the stored pixels, but its boxes from the browser's view.
     context.drawn_upright = "labelstudio" in label_key(str(info.get("contributor")))
     images = _join(document, context)
     if any(_is_grounded_caption(image) for image in images):
         return _read_captions(images, context)
-    return _read_instances(document, images, context)
+    history = read_history(context.path, document)
+    context.rows = history.rows
+    dataset = _read_instances(document, images, context)
+    if not history.rows and info.get("model_labelled") is True:  # which stands for every image
+        marked = (replace(s, model_labelled=s.model_labelled is not False) for s in dataset.samples)
+        dataset = replace(dataset, samples=tuple(marked))
+    return _located(dataset, history, context)
+
+
+def history_file(path: Path) -> Path:
+    return path.with_name(path.name + SUFFIX)
+
+
+def read_history(path: Path, document: Record) -> History:
+    """The file's own copy is the true one. The other outlasts tools that drop unknown keys."""
+    history = History(history_file(path)).read()
+    if isinstance(own := document.get(OURS), dict) and isinstance(own.get("rows"), list):
+        history.facts = facts_of(own, path)
+        rows = {row.name: row for row in rows_of(own["rows"])}
+        history.rows = {k: row for k, row in history.rows.items() if k in rows or not row.exact}
+        for row in rows.values():
+            history.add(row)
+    return history
+
+
+def _located(dataset: Dataset, history: History, context: ReadContext) -> Dataset:
+    """Where `detect` found the images. Its frames, and later inputs, may be outside that folder."""
+    if not isinstance(way := history.facts.get("images"), str):
+        return dataset
+    folder = found_from(context.path.parent, way)
+
+    def located(sample: Sample) -> Sample:
+        row = history.rows.get(name := sample.file_name)
+        if not (row and (name.startswith("../") or row.copy)):
+            return sample
+        paths = [Path(os.path.normpath(each / name)) for each in (context.images, folder) if each]
+        return replace(sample, path=next(filter(os.path.isfile, paths), paths[0]))
+
+    is_there = any(os.path.isfile(folder / s.file_name) for s in dataset.samples)  # noqa: PTH113
+    images = folder if is_there and not context.images else dataset.images
+    return replace(dataset, samples=tuple(map(located, dataset.samples)), images=images)
 
 
 def _join(document: Record, context: ReadContext) -> list[_Image]:
@@ -119,7 +165,8 @@ def read_target(record: Record, box_format: BoxFormat, context: ReadContext, pla
         context.repaired.add(str(error), place)
     # 0 and -1 stand for "unknown", not for a small object.
     known_area = area if area > 0 else None
-    return Target(box, crowd, known_area, id=number, as_written=None if box is written else written)
+    as_written = None if box is written else written
+    return Target(box, crowd, known_area, None, number, as_written, score=fields.score(record))
 
 
 def _turned(record: Record, box: Box, context: ReadContext, place: str) -> Box:
@@ -208,6 +255,7 @@ def _read_instances(document: Record, images: list[_Image], context: ReadContext
         with context.left_out.at(f"image {image.record['id']}"):
             unanswered = frozenset(map(str, fields.optional_sequence(image.record, "unanswered")))
             unanswered -= truth.keys()  # someone has labelled them since
+            mark = image.record.get("model_labelled")
             sample = _sample(
                 image.record,
                 "detect",
@@ -217,14 +265,11 @@ def _read_instances(document: Record, images: list[_Image], context: ReadContext
                 incomplete=named(image.record, "not_exhaustive_category_ids") | unanswered,
                 doubtful=frozenset(filter(None, doubtful)) | unanswered,
                 cut_short=image.record.get("cut_short") is True,
+                model_labelled=mark if isinstance(mark, bool) else None,
             )
             samples.append(sample)
 
-    # Roboflow starts with a parent of all classes, others with a background: neither is real.
-    dummies = {label_key(str(record.get("supercategory"))) for record in records.values()}
-    dummies.add("background")
-    first = next(iter(names), None)
-    dummy = first if first in (0, -1) and label_key(names[first]) in dummies else None
+    dummy = _placeholder(records)
     real = [key for key in names if used[key] or key != dummy]
     # Of two categories with one name, results go under the one that has annotations.
     classes = {names[key] for key in real}
@@ -236,12 +281,22 @@ def _read_instances(document: Record, images: list[_Image], context: ReadContext
         classes=tuple(name for name in rank if name in classes),
         categories={fields.identifier(records[key]["id"], "id"): names[key] for key in kept},
         unasked=frozenset(names[key] for key in kept if records[key].get("unasked") is True),
-        images=context.images or _images_folder(context.path, samples),
+        images=context.images or images_folder(context.path, samples),
         frequencies={
             names[key]: records[key]["frequency"]
             for key in kept
             if records[key].get("frequency") in ("r", "c", "f")
         },
+    )
+
+
+def _placeholder(categories: dict[Id, Record]) -> Id | None:
+    """Roboflow starts with a parent of all classes, others with a background: neither is real."""
+    dummies = {label_key(str(each.get("supercategory"))) for each in categories.values()}
+    if (first := next(iter(categories), None)) not in (0, -1):
+        return None
+    return (
+        first if label_key(str(categories[first].get("name"))) in {*dummies, "background"} else None
     )
 
 
@@ -258,12 +313,16 @@ def _class_names(records: dict[Id, Record], context: ReadContext) -> dict[Id, st
     return names
 
 
-def _images_folder(path: Path, samples: list[Sample]) -> Path:
-    """For annotations/instances_val.json, COCO has val/, and CVAT has images/val/ or images/."""
+def images_folder(path: Path, samples: Sequence[Sample] = ()) -> Path:
+    """Beside the file, or where the format's tools have them.
+
+    For annotations/instances_val.json, COCO has val/, and CVAT has images/val/ or images/.
+    FiftyOne has data/ beside labels.json.
+    """
     home, split = path.absolute().parent, path.stem.rpartition("_")[2]
-    if home.name.lower() != "annotations":
-        return path.parent
-    usual = [home.parent / name for name in (split, f"images/{split}", "images")]
+    usual = [home / "data"]
+    if home.name.lower() == "annotations":
+        usual = [home.parent / name for name in (split, f"images/{split}", "images")]
     if (found := next(filter(os.path.isdir, usual), None)) is None:
         return path.parent
     finder = Finder(home)
@@ -330,75 +389,290 @@ def _phrases(image: _Image, left_out: Findings) -> dict[str, list[Target]]:
 
 # Writing.
 
+_NOT_CONTENT = ("id", "image_id", "file_name", "exact_file_name", "category_id")
+_TRIED = 12  # images, to tell whether a folder is the dataset's
 
-def write_coco(
-    path: Path,
-    found: Iterable[tuple[str, Record]],
-    classes: Sequence[str],
-    model: str,
-    complete: bool,
-) -> tuple[int, int]:
-    """`found` has each image's name and `detect` record. Count the images, and points left out."""
-    categories: dict[str, Record] = {}
-    images: list[str] = []  # as JSON, which takes a fraction of the memory
-    annotations: list[str] = []
-    cut_short = points = 0
 
-    def category_id(name: str, unasked: bool = False) -> int:
-        if name not in categories:
-            mark = {"unasked": True} if unasked else {}
-            categories[name] = {"id": len(categories) + 1, "name": name, "supercategory": ""} | mark
-        return categories[name]["id"]
+class CocoWriter(DocumentWriter):
+    """Names are relative to one folder of images, which stays the same as the dataset grows."""
 
-    for name in classes:
-        category_id(name)
-    for image_id, (name, record) in enumerate(found, 1):  # pycocotools takes an id of 0 for none
-        images.append(json.dumps(image := _image_entry(image_id, name, record)))
-        cut_short, points = cut_short + ("cut_short" in image), points + len(record["points"])
-        for box in record["detections"]:
-            ids = {"id": len(annotations) + 1, "image_id": image_id}
-            ids["category_id"] = category_id(
-                box["label"] or "unlabelled", box.get("unasked", False)
-            )
-            annotations.append(json.dumps(ids | _annotation_entry(box)))
-    info = {
-        "description": "Model-labelled by la-jax. Not checked by a person.",
-        "version": __version__,
-        "model_labelled": True,
-        "model": model,
-        "complete": complete,
-        "cut_short_images": cut_short,
-    }
-    with path.open("w", encoding="utf-8") as file:
-        file.write(f'{{"info": {json.dumps(info)}, "licenses": []')
-        lists = {
-            "images": images,
-            "annotations": annotations,
-            "categories": map(json.dumps, categories.values()),
+    def __init__(
+        self, path: Path, classes: Sequence[str], restart: bool = False, copies: Path | None = None
+    ) -> None:
+        """With `copies`, the images are copied to that folder. Otherwise call `find_images`."""
+        self.document, is_file = path, not is_stream(path)
+        folder = path.parent if is_file else Path()
+        self.images, self._copies = copies or folder, bool(copies)
+        self._ways: dict[Path, str] = {}
+        super().__init__(path, folder, history_file(path) if is_file else None, classes, restart)
+
+    def find_images(self, inputs: Path | None) -> None:
+        """`inputs` is the folder that holds all the input images, unless they are all frames."""
+        way, usual = self.history.facts.get("images"), images_folder(self.path)
+        stated = [found_from(self.folder, way)] if isinstance(way, str) else []
+        near = [inputs.resolve(), *inputs.resolve().parents] if inputs else []
+        below = (sorted(folder.glob("[!.]*/"))[:50] for folder in (self.folder, *near[:1]))
+        options = [*stated, usual, *near, self.folder, *itertools.chain(*below)]
+        names = list(self.entries)
+        tried = names[:: len(names) // _TRIED + 1]
+        scores = {
+            folder: sum(self._fits(name, folder / name, folder in stated) for name in tried)
+            for folder in dict.fromkeys(options)
         }
-        for key, items in lists.items():
-            file.write(f', "{key}": [')
-            file.writelines(f"{', ' * bool(place)}{item}" for place, item in enumerate(items))
-            file.write("]")
-        file.write("}\n")
-    return len(images), points
+        best = max(scores, key=scores.__getitem__)
+        self.images = (best if scores[best] else [*stated, inputs or self.folder][0]).resolve()
+        # A folder that a tool laid out holds its own images.
+        is_laid_out = usual != self.path.parent or self.path.name == "_annotations.coco.json"
+        has_own = is_laid_out and self.images == usual.resolve() and scores[best] > 0
+        self._copies = self.history.facts.setdefault("copies", has_own) is True
+        self.history.facts["images"] = seen_from(self.folder, self.images)
+        self._is_outdated |= bool(stated and scores[best]) and self.images != stated[0].resolve()
+
+    def _fits(self, name: str, file: Path, is_stated: bool) -> bool:
+        """Whether the file is that entry's image, and not another of the same name."""
+        if not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+            return False
+        row, entry = self.history.rows.get(name), self.entries[name]
+        if is_stated or (row and row.copy):
+            return True
+        if row and row.image:
+            return file_digest(file).startswith(row.image)
+        sides, header = {entry.get("width"), entry.get("height")}, read_header(file)
+        return bool(header and (set(header.upright) == sides or not all(sides)))
+
+    def file_of(self, name: str) -> Path:
+        return Path(os.path.normpath(self.images / name))
+
+    def content(self, name: str) -> Any:
+        image = self.entries[name]
+        annotations = [
+            _content_of(each) | {"class": self._names.get(_key(each, "category_id"))}
+            for each in self._annotations.get(_key(image, "id"), ())
+        ]
+        return {"model_labelled": True} | _content_of(image) | {"annotations": annotations}
+
+    def render(self, labels: Labels) -> Any:
+        self._unasked |= labels.unasked
+        annotations = []
+        for name, target in labels.objects:
+            left, top, right, bottom = (round(value, 3) for value in target.box)
+            width, height = round(right - left, 3), round(bottom - top, 3)
+            area = target.area or round(width * height, 3)
+            place = {"bbox": [left, top, width, height], "area": area, "segmentation": []}
+            more = {"iscrowd": int(target.crowd), "class": self.spelling(name)}
+            annotations.append(
+                place | more | ({} if target.score is None else {"score": target.score})
+            )
+        image = {"width": labels.size[0], "height": labels.size[1], **labels.marks}
+        return image | {"model_labelled": labels.by_model, "annotations": annotations}
+
+    def boxes_now(self, name: str) -> str:
+        """The digest of an entry's rounded boxes. Empty if they cannot be read."""
+        image = self.entries[name]
+        with suppress(Invalid):
+            boxes = [
+                (self._names.get(_key(a, "category_id"), ""), fields.xywh(a.get("bbox"), "bbox"))
+                for a in self._annotations.get(_key(image, "id"), ())
+            ]
+            return boxes_digest(boxes, fields.size(image) or (1, 1))
+        return ""
+
+    def save(self, complete: bool = True) -> None:
+        self._is_outdated |= bool(self.entries) and self.info.get("complete") == (not complete)
+        super().save(complete)
+
+    def remark(self) -> str:
+        added = (self._found[offer] for offer, how in self.outcomes.items() if how == "added")
+        outside = (name for name in added if name.startswith("../"))
+        if name := next((each for each in outside if not self.history.rows[each].copy), None):
+            return (
+                f"{self.path} names its images from one folder, so new ones start as {name} does. "
+                "For a tool that refuses such names, gather them with la-jax dataset."
+            )
+        return ""
+
+    @property
+    def info(self) -> Record:
+        return info if isinstance(info := self._file.get("info"), dict) else {}
+
+    def _clear(self) -> None:
+        self._unasked: set[str] = set()
+        description = "Begun by la-jax. Each image says whether it is model-labelled."
+        info = {"description": description, "version": __version__}
+        self._index(
+            {"info": info, "licenses": [], "images": [], "annotations": [], "categories": []}
+        )
+
+    def _load(self) -> None:
+        if self._exists:
+            self._parse()
+            self.history = read_history(self.path, self._file)
+            marked = (str(c.get("name")) for c in self._file["categories"] if c.get("unasked"))
+            if made_up := list(dict.fromkeys([*self.history.facts.get("made_up", ()), *marked])):
+                self.history.facts["made_up"] = made_up
+
+    def _parse(self) -> None:
+        document = document_of(read_records(self.path))
+        document |= {name: [] for name in ("annotations", "categories") if name not in document}
+        try:
+            for name in "images", "annotations", "categories":
+                for record in fields.sequence(document.get(name), name):
+                    fields.mapping(record, f"one of the {name}")
+        except Invalid as error:
+            raise DatasetError(
+                f"{self.path} is not a COCO file ({error}): name another, or give --restart, "
+                "which keeps it as a backup."
+            ) from error
+        self._index(document)
+
+    def _index(self, document: Record) -> None:
+        self._file, self._annotations = document, defaultdict[Any, list[Record]](list)
+        self.entries = {str(image.get("file_name")): image for image in document["images"]}
+        for annotation in document["annotations"]:
+            self._annotations[_key(annotation, "image_id")].append(annotation)
+        categories = {_key(each, "id"): each for each in document["categories"]}
+        self._names = {key: str(each.get("name")) for key, each in categories.items()}
+        used = {_key(each, "category_id") for each in document["annotations"]}
+        dummy = _placeholder(categories)
+        real = [key for key in categories if key in used or key != dummy]
+        self.declared = list(dict.fromkeys(self._names[key] for key in real))
+        # Of two categories with one name, the one that is in use.
+        ranked = sorted(real, key=used.__contains__)
+        self._category_ids = {self._names[key]: categories[key].get("id") for key in ranked}
+        self._replaced: set[int] = set()  # annotations, by identity
+        self._last_ids = {
+            name: max(
+                [0, *(key for each in document[name] if type(key := _key(each, "id")) is int)]
+            )
+            for name in ("images", "annotations", "categories")
+        }
+
+    def _new_id(self, table: str) -> int:
+        """Never that of an image which was removed. pycocotools takes an id of 0 for none."""
+        last = self.history.facts.setdefault("last_ids", {})
+        last[table] = self._last_ids[table] = max(self._last_ids[table], last.get(table, 0)) + 1
+        return self._last_ids[table]
+
+    def _category_id(self, name: str) -> Any:
+        for each in () if name in self._category_ids else (*self.declared, name):
+            if each not in self._category_ids:
+                key = self._category_ids[each] = self._new_id("categories")
+                self._names[key], mark = each, {"unasked": True} if each in self._unasked else {}
+                self._file["categories"].append(
+                    {"id": key, "name": each, "supercategory": ""} | mark
+                )
+        return self._category_ids[name]
+
+    def _write(self, name: str, content: Any, image: NewImage) -> None:
+        if name not in self.entries:
+            self.entries[name] = {"id": self._new_id("images")}
+            self._file["images"].append(self.entries[name])
+        entry = self.entries[name]
+        key, image_id = _key(entry, "id"), entry.get("id")
+        entry.clear()
+        entry |= {"id": image_id} | _named(name) | content
+        del entry["annotations"]
+        old, self._annotations[key] = self._annotations[key], []
+        same = {(str(a.get("category_id")), digest_of(_content_of(a))): a for a in old}
+        self._replaced.update(map(id, old))
+        for each in map(dict, content["annotations"]):
+            ids = {"image_id": image_id, "category_id": self._category_id(each.pop("class"))}
+            if same and (annotation := same.pop((str(ids["category_id"]), digest_of(each)), None)):
+                self._replaced.remove(id(annotation))  # a box that stays keeps its id
+            else:
+                annotation = {"id": self._new_id("annotations")} | ids | each
+                self._file["annotations"].append(annotation)
+            self._annotations[key].append(annotation)
+
+    def _dump(self, file: TextIO, complete: bool) -> None:
+        for name in self.declared:
+            self._category_id(name)
+        document, rows = self._file, self.history.rows
+        document["annotations"] = [
+            a for a in document["annotations"] if id(a) not in self._replaced
+        ]
+        self._replaced = set()
+        is_model_labelled, images = False, document["images"]
+        for name, image in self.entries.items():
+            if name in rows and rows[name].boxes and image.get("model_labelled") is not False:
+                if self.boxes_now(name) == rows[name].boxes:
+                    is_model_labelled = True
+                elif "model_labelled" in image:
+                    image["model_labelled"] = False
+        if isinstance(info := document.setdefault("info", {}), dict):
+            info["model_labelled"] = is_model_labelled
+            info |= {"model": self.model} if self.model else {}
+            info |= {"complete": complete}
+            info["cut_short_images"] = sum("cut_short" in image for image in images)
+        document.pop(OURS, None)
+        for place, (key, value) in enumerate(document.items()):
+            file.write(f"{',' if place else '{'}\n{json.dumps(key)}: ")
+            if isinstance(value, list):
+                dump_list(file, value)
+            else:
+                file.write(json.dumps(value))
+        file.write(f',\n"{OURS}": {json.dumps(self.history.header())[:-1]}, "rows": ')
+        dump_list(file, (row.to_dict() for row in rows.values()))
+        file.write("}\n}\n")
+
+    def _parts(self) -> Iterable[Path]:
+        return [self.path, history_file(self.path)] if self._exists else []
+
+    def _place_in_backup(self, part: Path, backup: Path) -> Path:
+        return backup if part == self.path else history_file(backup)
+
+    def _name_in_place(self, image: NewImage) -> str | None:
+        if image.frame is not None or (self._copies and not self._holds(image.path.parent)):
+            return None
+        return self._way_to(image.path.parent) + image.path.name
+
+    def _holds(self, folder: Path) -> bool:
+        return not self._way_to(folder).startswith("../")
+
+    def _way_to(self, folder: Path) -> str:
+        """Links below the images' folder are known by their own names."""
+        if folder not in self._ways:
+            whole = Path(os.path.abspath(folder))  # noqa: PTH100
+            same = (each for each in (whole, *whole.parents) if each.resolve() == self.images)
+            above = next(same, None)
+            way = (
+                whole.relative_to(above) if above else os.path.relpath(whole.resolve(), self.images)
+            )
+            self._ways[folder] = "" if str(way) == "." else f"{Path(way).as_posix()}/"
+        return self._ways[folder]
+
+    def _name_of_copy(self, image: NewImage, file_name: str, content: Any) -> str | None:
+        frames = self.folder / f"{self.path.stem}-frames"
+        return file_name if self._copies else self._way_to(frames) + file_name
+
+    def _found_again(self, name: str, image: NewImage) -> str:
+        """An entry follows its image if that has been moved or renamed."""
+        new, row = self._name_in_place(image), self.history.rows[name]
+        if not new or new in self.entries or row.copy or os.path.lexists(self.file_of(name)):
+            return name
+        if not self._holds(image.path.parent) or self._present_status() != self._status:
+            return name
+        self.entries[new] = self.entries.pop(name)
+        self.entries[new].pop("exact_file_name", None)
+        self.entries[new] |= _named(new)
+        del self.history.rows[name]
+        self.history.add(row._replace(name=new, source=image.path.name))
+        self._claimed.add(new)
+        self._is_outdated = True
+        return new
 
 
-def _image_entry(image_id: int, name: str, record: Record) -> Record:
-    image = {"id": image_id, "file_name": name}
-    image |= {side: record["image"][side] for side in ("width", "height")}
-    image |= {key: record[key] for key in ("frame", "time") if key in record}
-    if record["stop_reason"] == "length":
-        image["cut_short"] = True
-    if "unanswered" in record:
-        image["unanswered"] = record["unanswered"]
-    if fields.file_name(name, "") != name:  # our reader would take a backslash for a slash
-        image["exact_file_name"] = True
-    return image
+def _content_of(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key not in _NOT_CONTENT}
 
 
-def _annotation_entry(box: Record) -> Record:
-    left, top, right, bottom = box["box"]
-    width, height = round(right - left, 3), round(bottom - top, 3)
-    place = {"bbox": [left, top, width, height], "area": round(width * height, 3)}
-    return place | {"segmentation": [], "iscrowd": 0, "score": box["score"]}
+def _key(record: Record, name: str) -> Any:
+    value = record.get(name)
+    return value if type(value) is int else id_key(str(value).removesuffix(".0"))
+
+
+def _named(name: str) -> Record:
+    """Our reader would otherwise take a backslash for a slash."""
+    return {"file_name": name} | (
+        {"exact_file_name": True} if fields.file_name(name, "") != name else {}
+    )

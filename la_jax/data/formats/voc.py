@@ -45,7 +45,7 @@ def read_voc(context: ReadContext) -> Dataset:
     for path in files:
         name = path.relative_to(folder).as_posix()
         with context.left_out.at(name):
-            root = _parse(path)
+            root = parse_xml(path)
             if root.tag != "annotation":
                 if len(files) == 1:
                     raise UnknownFormat
@@ -98,7 +98,7 @@ def _images_folder(annotations: Path) -> Path:
     return next((folder for folder in beside if folder.is_dir()), annotations)
 
 
-def _parse(path: Path) -> "Element":
+def parse_xml(path: Path) -> "Element":
     from lxml import etree  # `detect` does without it
 
     if not path.exists():

@@ -1,17 +1,15 @@
-"""Ultralytics' YOLO layout, read and written: data.yaml, and a file of labels for each image."""
+"""Ultralytics' YOLO layout: data.yaml, and a file of labels for each image."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
-import shutil
-import zlib
 from collections.abc import Iterable, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
-
-from PIL import Image
+from typing import Any
 
 from la_jax.data import fields
 from la_jax.data.classes import (
@@ -23,24 +21,21 @@ from la_jax.data.classes import (
     name_of,
     nearby_names,
 )
-from la_jax.data.context import MODEL_LABELLED, ReadContext, UnknownFormat, is_split_name
-from la_jax.data.dataset import Box, Dataset, Size, Target
+from la_jax.data.context import ReadContext, UnknownFormat, is_split_name, split_key
+from la_jax.data.dataset import Box, Dataset, Size, Target, boxes_digest
 from la_jax.data.fields import Invalid, Record
 from la_jax.data.images import Finder, parts_of, read_header
 from la_jax.data.text_files import YAML_SUFFIXES, parse_yaml, read_lines, read_text
+from la_jax.data.writer import Labels, NewImage, Writer, files_below, image_key
 from la_jax.errors import DatasetError, ImageError
-from la_jax.files import clear_leftovers
 from la_jax.processing.folders import SUFFIXES, find_images
-from la_jax.processing.images import Frame
-from la_jax.runs.ledger import Ledger, same_origin, set_aside
+from la_jax.runs import history
 
 _UNKNOWN_SIZE = 1000, 1000  # of a missing image, whose objects still count as misses
 _FARTHEST = 1.5  # a fraction of a side; more than this is in pixels
 _NOT_LABELS = ("classes.txt", "labels.txt", "train.txt", "val.txt", "valid.txt", "test.txt")
 _NOTHING = ("", "null", "~", "None")
-_COPIED = {"JPEG": (".jpg", ".jpeg"), "PNG": (".png",)}
-_MARK = "# Model-labelled by la-jax"
-_HEADER = f"{_MARK}. Not checked by a person.\ntrain: images/train\nval: images/train\n"
+OLD_MARK = "# Model-labelled by la-jax"  # in a data.yaml of 0.1, which stands for every image
 
 
 def is_yolo(path: Path, start: bytes) -> bool:
@@ -57,8 +52,6 @@ def _read_config(context: ReadContext) -> Dataset:
     config = parse_yaml(text := read_text(path), path)
     if not isinstance(config, dict):
         raise UnknownFormat
-    if text.startswith(_MARK):
-        context.notes.add(MODEL_LABELLED, "la-jax detect")
     images, root = _split_images(config, context)
     names = given_names(context)
     if names is None and config.get("names"):
@@ -67,7 +60,13 @@ def _read_config(context: ReadContext) -> Dataset:
     spare = [path.parent / "labels" / str(context.split), path.parent / "labels"]
     labels = {image: _label_file(image, root, spare) for image in images}
     names = names or nearby_names(context, [path.parent])
-    return _read(labels, root, names, context, has_keypoints="kpt_shape" in config)
+    dataset = _read(labels, root, names, context, has_keypoints="kpt_shape" in config)
+    if not context.read_history(path.parent / history.NAME).rows and text.startswith(OLD_MARK):
+        marked = (replace(sample, model_labelled=True) for sample in dataset.samples)
+        return replace(dataset, samples=tuple(marked))
+    rows = {name: context.rows.get(name.rpartition("/")[2]) for name in dataset.by_image}
+    context.rows = {name: row for name, row in rows.items() if row}
+    return dataset
 
 
 def read_yolo_labels(context: ReadContext) -> Dataset:
@@ -75,13 +74,13 @@ def read_yolo_labels(context: ReadContext) -> Dataset:
     path = context.path.absolute()
     folder = path if path.is_dir() else path.parent
     labels: dict[Path, Path | None]
-    if not path.is_dir() and (images := _listed_images(path)):
+    if not path.is_dir() and (images := listed_images(path)):
         root = Path(os.path.commonpath([image.parent for image in images]))
         labels = {image: _label_file(image, root, []) for image in images}
     elif not has_yolo_labels(path):
         raise UnknownFormat
     else:
-        root = context.images or _counterpart(folder, "labels", "images") or folder
+        root = context.images or counterpart(folder, "labels", "images") or folder
         if folder.name != root.name and (root / folder.name).is_dir():  # labels/val, in images/
             root = root / folder.name
         root = root.absolute()
@@ -149,7 +148,7 @@ def _add_objects(
 ) -> None:
     seen = set()
     for number, line in enumerate(read_lines(path), 1):
-        if not (words := _words(line)):
+        if not (words := words_of(line)):
             continue
         place = f"{path.name} line {number}"
         with context.left_out.at(place):
@@ -169,7 +168,7 @@ def _add_objects(
             image.objects.append((name, Target((left, top, right, bottom))))
 
 
-def _words(line: str) -> list[str]:
+def words_of(line: str) -> list[str]:
     """Commas separate values if nothing else does. Otherwise they are decimal points."""
     words = line.partition("#")[0].replace(";", " ").split()
     if len(words) < 5:
@@ -197,7 +196,7 @@ def _box(values: list[float], context: ReadContext, place: str) -> Box:
 def _label_file(image: Path, root: Path, spare: list[Path]) -> Path | None:
     """Where ultralytics looks, then beside the image as Darknet does, then in `spare`."""
     below = image.parent.relative_to(root)
-    usual = _counterpart(image.parent, "images", "labels")
+    usual = counterpart(image.parent, "images", "labels")
     return _first_with(image, [usual, image.parent, *(folder / below for folder in spare)])
 
 
@@ -215,14 +214,14 @@ def _label_files(folder: Path) -> list[Path]:
 
 
 def _looks_like_labels(path: Path) -> bool:
-    words = _words(next(filter(_words, read_lines(path)), ""))
+    words = words_of(next(filter(words_of, read_lines(path)), ""))
     return len(words) >= 5 and words[0].replace(".", "").isdecimal()
 
 
 def _show_keypoints(paths: Iterable[Path]) -> bool:
     """Whether each line has a box and then as many triples as the others, of x, y and 0, 1 or 2."""
     counts = set()
-    for words in (_words(line) for path in paths for line in read_lines(path)):
+    for words in (words_of(line) for path in paths for line in read_lines(path)):
         if words:
             counts.add(len(words))
             flags = [re.fullmatch(r"[012](\.0*)?", word) for word in words[7::3]]
@@ -243,33 +242,48 @@ def _note_spare_labels(used: set[Path], context: ReadContext) -> None:
 # Where the images are, also after the dataset has moved to another machine.
 
 
+def split_places(config: Record, path: Path) -> tuple[dict[str, list[str]], list[Path]]:
+    """What each split names, and the folders that this may be relative to."""
+    home, stated = path.absolute().parent, config.get("path", "")
+    splits = {
+        name: value if isinstance(value, list) else [value]
+        for name, value in config.items()
+        if value and value not in _NOTHING
+    }
+    if not isinstance(stated, str):
+        raise DatasetError(f"In {path}, path is not a path: mend it.")
+    stated = stated.replace("\\", "/")
+    return splits, [home / stated, home, home.parent / stated]
+
+
 def _split_images(config: Record, context: ReadContext) -> tuple[list[Path], Path]:
     """The images of the chosen split, and the folder that holds them all."""
-    splits = {
-        name: value
-        for name, value in config.items()
-        if (is_split_name(name) or name == context.split) and value and value not in _NOTHING
-    }
+    places, bases = split_places(config, context.path)
+    splits = {k: v for k, v in places.items() if is_split_name(k) or k == context.split}
     if not splits:
         raise UnknownFormat
-    split = context.choose_split(splits)
-    entries = splits[split] if isinstance(splits[split], list) else [splits[split]]
-    home, stated = context.path.absolute().parent, config.get("path", "")
-    if not all(isinstance(entry, str) for entry in (*entries, stated)):
-        raise DatasetError(f"In {context.path}, {split} or path is not a path: mend it.")
-    stated = stated.replace("\\", "/")
-    bases = [home / stated, home, home.parent / stated]
+    home = context.path.absolute().parent
+
+    def is_empty(entries: list[str]) -> bool:
+        with contextlib.suppress(OSError, TypeError):
+            return not any(any((home / entry).iterdir()) for entry in entries)
+        return False
+
+    filled = [name for name in splits if name == context.split or not is_empty(splits[name])]
+    entries = splits[split := context.choose_split(filled or splits)]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise DatasetError(f"In {context.path}, {split} is not a path: mend it.")
 
     images: list[Path] = []
     folders = []
     for entry in dict.fromkeys(entries):
-        place = _locate(entry, bases, home) or _given_folder(context, split)
+        place = locate(entry, bases, home) or _given_folder(context, split)
         if place is None:
             raise DatasetError(
                 f"{context.path} has its {split} images in {entry!r}, which is not there: mend "
                 "that path, or give their folder with --images."
             )
-        found = _images_in(place) if place.is_dir() else _listed_images(place, bases)
+        found = _images_in(place) if place.is_dir() else listed_images(place, bases)
         folders += [place] if place.is_dir() else [image.parent for image in found]
         images += found
     if not images:
@@ -279,25 +293,25 @@ def _split_images(config: Record, context: ReadContext) -> tuple[list[Path], Pat
 
 def _images_in(folder: Path) -> list[Path]:
     try:
-        return find_images([folder]) if folder.is_dir() else []
+        return find_images([folder], with_ours=True) if folder.is_dir() else []
     except ImageError as error:
         raise DatasetError(f"{folder} holds no images: give their folder with --images.") from error
 
 
-def _listed_images(path: Path, bases: Sequence[Path] = ()) -> list[Path]:
+def listed_images(path: Path, bases: Sequence[Path] = ()) -> list[Path]:
     """The images that a text file names, one to a line. A missing one stays in the list."""
     lines = [line.strip('"').replace("\\", "/") for line in read_lines(path)]
     home = path.parent
 
     @cache
     def located(folder: str) -> Path:
-        return _locate(folder, [home, *bases], home) or home.joinpath(*parts_of(folder))
+        return locate(folder, [home, *bases], home) or home.joinpath(*parts_of(folder))
 
     named = (Path(line) for line in dict.fromkeys(lines))
     return [located(str(p.parent)) / p.name for p in named if p.suffix.lower() in SUFFIXES]
 
 
-def _counterpart(folder: Path, name: str, other: str) -> Path | None:
+def counterpart(folder: Path, name: str, other: str) -> Path | None:
     """With the last folder called `name` replaced, as in images/val and labels/val."""
     parts = list(folder.parts)
     for at in reversed(range(len(parts))):
@@ -307,7 +321,7 @@ def _counterpart(folder: Path, name: str, other: str) -> Path | None:
     return None
 
 
-def _locate(entry: str, bases: Sequence[Path], home: Path) -> Path | None:
+def locate(entry: str, bases: Sequence[Path], home: Path) -> Path | None:
     """As written, or else under `home` without the exporting machine's leading folders."""
     entry = entry.replace("\\", "/")
     parts = parts_of(entry)[-32:]
@@ -333,123 +347,229 @@ def _given_folder(context: ReadContext, split: str) -> Path | None:
 
 # Writing.
 
+VAL_SHARE = 0.2
 
-class YoloExport:
-    """Images must be added in the same order in every run: it fixes their names and class ids."""
 
-    def __init__(self, folder: Path, classes: Sequence[str], settings: str) -> None:
-        self.folder, self._ledger, self._settings = folder, Ledger(folder), settings
-        self._ids = {name: number for number, name in enumerate(classes)}
-        self.left_out: list[str] = []
-        self._stems: dict[str, str] = {}  # by the image's name
-        self._taken: set[str] = set()
-        self._written: set[Path] = set()
-        self._described: int | None = None  # how many classes data.yaml has
-        for part in "images", "labels":
-            clear_leftovers(folder / part / "train")
-        clear_leftovers(folder, ["data.yaml"])
+class YoloWriter(Writer):
+    """An image is known by its file name, in whichever split it is."""
 
-    def lacks_image(self, name: str, record: Record, note: str) -> bool:
-        return _is_whole(record) and self._exported_image(name, note) is None
+    def __init__(self, folder: Path, classes: Sequence[str], restart: bool = False) -> None:
+        others = sorted(path for path in folder.glob("[!.]*.y*ml") if path.suffix in YAML_SUFFIXES)
+        is_named_otherwise = len(others) == 1 and not (folder / "data.yaml").exists()
+        self.config = others[0] if is_named_otherwise else folder / "data.yaml"
+        super().__init__(folder, folder, folder / history.NAME, classes, restart)
 
-    def add(self, name: str, record: Record, frame: Frame | None, note: str) -> None:
-        """`frame` may be None unless the export `lacks_image`."""
-        labels = self.folder / "labels" / "train" / f"{self._stem(name)}.txt"
-        image = self._exported_image(name, note)
-        if not (image or _is_whole(record)):
-            self.left_out.append(name)
+    def file_of(self, name: str) -> Path:
+        return Path(self.entries.get(name) or self._planned[name])
+
+    def content(self, name: str) -> Any:
+        image = self.file_of(name)
+        with contextlib.suppress(Invalid, DatasetError):
+            if image.exists():
+                lines = map(str.split, filter(None, read_lines(labels_file(image))))
+                rows = ([fields.number(word, "") for word in words] for words in lines)
+                return [[name_of(first, self._names), *values] for first, *values in rows]
+        return None
+
+    def render(self, labels: Labels) -> Any:
+        (width, height), lines = labels.size, []
+        for name, target in labels.objects:
+            if not target.crowd or target.difficult:  # as ultralytics converts them
+                x1, y1, x2, y2 = (
+                    min(max(value / side, 0), 1)
+                    for value, side in zip(target.box, 2 * (width, height), strict=True)
+                )
+                place = (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1
+                lines.append([self.spelling(name), *(round(value, 6) for value in place)])
+        return lines
+
+    def boxes_now(self, name: str) -> str:
+        content = self.content(name)
+        is_plain = content is not None and all(len(line) == 5 for line in content)
+        return _boxes_digest(content) if is_plain else ""
+
+    def boxes_digest(self, labels: Labels, content: Any) -> str:
+        return _boxes_digest(content)
+
+    def remark(self) -> str:
+        if self.history.facts.get("val") and set(self._sides.values()) == {"train"}:
+            return f"{self.path} has no val images yet: add another image or video before training."
+        return ""
+
+    def _can_hold(self, labels: Labels) -> bool:
+        """A label file cannot say that it is unfinished: what it lacks is taught as absent."""
+        return labels.is_whole
+
+    def _clear(self) -> None:
+        self.entries, self.declared, self._names = {}, [], Names()
+        self._planned: dict[str, Path] = {}
+        self._splits: dict[str, str] = {}  # by an image's folder
+        self._folders: dict[str, Path] = {}  # where each split's new images go
+        self._lists: dict[str, Path] = {}  # of the splits that a text file gives
+
+    def _load(self) -> None:
+        if self.config.is_file() and (text := read_text(self.config)).strip():
+            config = parse_yaml(text, self.config)
+            if not isinstance(config, dict) or "kpt_shape" in config:
+                raise self._not_for_boxes()
+            self._names = as_names(config.get("names"), self.config)
+            self._find_splits(config)
+        self._add_entries(_files_in(self.folder / "images"))
+        if self.entries and not self._names:
+            self._names = nearby_names(ReadContext(self.folder), [self.folder])
+        if self._names:
+            self.history.read()
+        self.declared = list(self._names.values())
+        theirs = (name for name in self.entries if name not in self.history.rows)
+        if any(len(line) > 6 for name in islice(theirs, 20) for line in self.content(name) or ()):
+            raise self._not_for_boxes()
+
+    def _not_for_boxes(self) -> DatasetError:
+        return DatasetError(f"{self.folder} is no YOLO dataset of boxes: name another folder.")
+
+    def _find_splits(self, config: Record) -> None:
+        places, bases = split_places(config, self.config)
+        bases.insert(0, home := self.folder.absolute())  # `path` may name another copy
+        for name in sorted(filter(is_split_name, places), key=lambda name: name != "train"):
+            for entry in map(str, places[name]):
+                split = split_key(name)
+                place = locate(entry, bases, home) or home.joinpath(*parts_of(entry))
+                is_list = place.suffix == ".txt"
+                if is_list:
+                    images = listed_images(place, bases) if place.exists() else []
+                    self._lists.setdefault(split, place)
+                    self._add_entries(str(image) for image in images if image.exists())
+                    place = images[0].parent if images else home / "images" / split
+                else:
+                    self._add_entries(_files_in(place))
+                if self._splits.setdefault(str(place), split) == split or is_list:
+                    self._folders.setdefault(split, place)
+
+    def _add_entries(self, files: Iterable[str]) -> None:
+        for file in files:
+            if self.entries.setdefault(file.rpartition(os.sep)[2], file) != file:
+                self.entries[file] = file  # a namesake in another folder
+
+    def _split_of(self, name: str) -> str:
+        folder = self.file_of(name).parent
+        return self._splits.get(str(folder), folder.name)
+
+    def _begin(self) -> None:
+        if not self._names or not self._folders:
+            self.history.facts["val"] = 0 if self.entries else VAL_SHARE
+            for split in "train", "val":
+                self._folders[split] = self.folder.absolute() / "images" / split
+                self._splits[str(self._folders[split])] = split
+        self._describe()
+
+    def _name_of_copy(self, image: NewImage, file_name: str, content: Any) -> str | None:
+        split = image.split or self._split_for(image)
+        file = self._folders.get(split, self.folder.absolute() / "images" / split) / file_name
+        # One that the owner left behind must not pass to this image. A killed run leaves our own.
+        labels = labels_file(file)
+        if labels.exists() and labels.read_bytes() != self._text(content).encode():
+            return None
+        self._planned[file_name] = file
+        return file_name
+
+    def _split_for(self, image: NewImage) -> str:
+        """By the file's content, so a video's frames and an image's copies stay together."""
+        sides, digest = self._sides, image_key(image.digest, None)
+        if digest not in sides:
+            share = self.history.facts.get("val", 0) if "val" in self._folders else 0
+            is_due = bool(share and sides and "val" not in sides.values())  # a tiny one has both
+            is_drawn = bool(sides) and int(digest[:8], 16) < share * 16**8
+            sides[digest] = "val" if is_due or is_drawn else "train"
+        return sides[digest]
+
+    @cached_property
+    def _sides(self) -> dict[str, str]:
+        rows = (row for row in self.history.rows.values() if row.name in self.entries)
+        return {row.image.partition("#")[0]: self._split_of(row.name) for row in rows}
+
+    def _write(self, name: str, content: Any, image: NewImage) -> None:
+        """The image comes last, since without its labels it would count as empty."""
+        file, text = self.file_of(name), self._text(content)
+        if name in self.entries and self.content(name) == content:
             return
-        if frame and not image:
-            image = self._export_image(name, frame, note)
-        text = "".join(self._label(box, record["image"]) for box in record["detections"])
-        self._write(labels, text, note)
-        self._written |= {labels, image or labels}
-        if self._described != len(self._ids):
+        if (split := self._split_of(name)) not in self._folders:
+            self._folders[split] = file.parent
             self._describe()
+        self._write_text(labels_file(file), text)
+        if name not in self.entries:
+            if listing := self._lists.get(split):
+                lines = filter(None, read_lines(listing)) if listing.exists() else ()
+                way = f"./{Path(os.path.relpath(file, listing.parent)).as_posix()}"
+                self._write_text(listing, "".join(f"{n}\n" for n in dict.fromkeys([*lines, way])))
+            self._copy(name, image)
+            self.entries[name] = str(file)
 
-    def set_aside_others(self) -> None:
-        """What we wrote for other inputs would otherwise be trained on, with wrong class ids."""
-        for path in (self.folder / name for name in self._ledger.names()):
-            if path.parent.name == "train" and path not in self._written and path.exists():
-                set_aside(path, "belongs to none of these images")
-
-    def _label(self, box: Record, size: Record) -> str:
-        number = self._ids.setdefault(box["label"] or "unlabelled", len(self._ids))
-        x1, y1, x2, y2 = (
-            value / size[side]
-            for value, side in zip(box["box"], 2 * ("width", "height"), strict=True)
+    def _text(self, content: Any) -> str:
+        if len(self._names) < len(self.declared):
+            self._describe()
+        numbers = {name: number for number, name in reversed(self._names.items())}
+        return "".join(
+            f"{numbers[name]} {' '.join(f'{v:.6f}' for v in values)}\n" for name, *values in content
         )
-        return f"{number} {(x1 + x2) / 2:.6f} {(y1 + y2) / 2:.6f} {x2 - x1:.6f} {y2 - y1:.6f}\n"
 
     def _describe(self) -> None:
-        # A JSON string is a YAML one, in which any label stays text.
-        names = [
-            f"  {n}: {_quoted(name)}\n" for name, n in (self._ids or {"unlabelled": 0}).items()
-        ]
-        self._write(
-            self.folder / "data.yaml", "".join([_HEADER, "names:\n", *names]), self._settings
-        )
-        self._described = len(self._ids)
+        """Add to data.yaml what it lacks. All else in it stays as its owner wrote it."""
+        old = text = read_text(self.config) if self.config.is_file() else ""
+        config = parse_yaml(text, self.config) or {}
+        names = as_names(config["names"], self.config) if config.get("names") else dict(self._names)
+        new = [name for name in self.declared or ["unlabelled"] if name not in names.values()]
+        self._names = names | dict(enumerate(new, max(map(int, names), default=-1) + 1))
+        for split, folder in self._folders.items():
+            if split not in map(split_key, config):
+                text = f"{text.rstrip()}\n{split}: images/{split}\n".lstrip("\n")
+                for each in folder, labels_file(folder / "_").parent:
+                    each.mkdir(parents=True, exist_ok=True)
+        if new or not config.get("names"):
+            text = _with_names(text, self._names)
+        if text != old:
+            self._write_text(self.config, text)
 
-    def _write(self, path: Path, text: str, note: str) -> None:
-        """A file that would be written as before is left alone, with any correction in it."""
-        note = f"{note} {zlib.crc32(text.encode()):08x}"
-        if self._ledger.note(path) != note or not path.exists():
-            self._ledger.write_text(path, text, note, same_origin(note))
-
-    def _exported_image(self, name: str, note: str) -> Path | None:
-        options = (self._image_path(name, suffix) for suffix in (".jpg", ".jpeg", ".png"))
-        return next((p for p in options if self._ledger.note(p) == note and p.exists()), None)
-
-    def _export_image(self, name: str, frame: Frame, note: str) -> Path:
-        """A copy and never a link, because ultralytics rewrites images that it finds fault with."""
-        original = Path(frame.path or "")
-        is_plain = frame.number is None and _is_plain(original, frame.image)
-        path = self._image_path(name, original.suffix.lower() if is_plain else ".png")
-        with self._ledger.replacing(path, note, same_origin(note)) as draft:
-            if is_plain:
-                shutil.copyfile(original, draft)
-            else:
-                frame.image.save(draft, "PNG", compress_level=1)
-        return path
-
-    def _image_path(self, name: str, suffix: str) -> Path:
-        return self.folder / "images" / "train" / f"{self._stem(name)}{suffix}"
-
-    def _stem(self, name: str) -> str:
-        """An image and its labels are paired by stem, so stems must differ."""
-        if name not in self._stems:
-            flat = (
-                os.fsencode(name.rpartition(".")[0] or name)
-                .replace(b"/", b"_")
-                .replace(b"\\", b"_")
-            )
-            stem = flat[-200:].decode(errors="ignore").lstrip(".") or "image"
-            options = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-            self._stems[name] = next(each for each in options if each.casefold() not in self._taken)
-            self._taken.add(self._stems[name].casefold())
-        return self._stems[name]
+    def _parts(self) -> Iterable[Path]:
+        own = "images", "labels", "train", "val", "valid", "test", "train.txt", "val.txt"
+        is_dataset = self.config.exists() or (self.folder / "labels").exists()
+        names = (*own, self.config.name, history.NAME) if is_dataset else ()
+        return [self.folder / name for name in names]
 
 
-def _is_whole(record: Record) -> bool:
-    """A label file cannot say that its list is unfinished: what it lacks is taught as absent."""
-    return record["stop_reason"] != "length" and "unanswered" not in record
+def labels_file(image: Path) -> Path:
+    beside = image.with_suffix(".txt")
+    usual = counterpart(image.parent, "images", "labels")
+    return beside if usual is None or beside.exists() else usual / beside.name
 
 
-def _is_plain(path: Path, seen: Image.Image) -> bool:
-    """Whether the file's pixels are, as they are stored, those that the model saw."""
-    with contextlib.suppress(Exception):  # whatever is wrong with it, it is then written anew
-        if path.is_file():
-            with Image.open(path) as image:
-                is_named_right = path.suffix.lower() in _COPIED.get(image.format or "", ())
-                is_same = (
-                    image.size == seen.size and image.convert("RGB").tobytes() == seen.tobytes()
-                )
-                return is_named_right and is_same
-    return False
+def _files_in(folder: Path) -> list[str]:
+    top = str(folder.absolute())
+    return [os.path.normpath(f"{top}/{name}") for name in files_below(folder, tuple(SUFFIXES))]
+
+
+def _boxes_digest(lines: list[list[Any]]) -> str:
+    boxes = ((n, (x - w / 2, y - h / 2, x + w / 2, y + h / 2)) for n, x, y, w, h in lines)
+    return boxes_digest(boxes, (1, 1))
+
+
+def _with_names(text: str, names: Names) -> str:
+    """The YAML with other values for `names` and `nc`."""
+    import yaml
+
+    values = {"names": "".join(f"\n  {key}: {_quoted(name)}" for key, name in names.items())}
+    values["nc"] = f" {len(names)}"
+    root: Any = yaml.compose(text, yaml.BaseLoader)
+    for key, node in reversed(root.value):
+        if key.value in values:
+            while isinstance(node.value, list) and not node.flow_style:  # a block has no end mark
+                node = node.value[-1][1] if isinstance(node.value[-1], tuple) else node.value[-1]
+            start, end = key.end_mark.index, node.end_mark.index
+            text = f"{text[:start]}:{values.pop(key.value)}{text[end:]}"
+    return f"{text.rstrip()}\nnames:{values['names']}\n" if "names" in values else text
 
 
 def _quoted(text: str) -> str:
+    """A JSON string is a YAML one, in which any label stays text."""
     escaped = json.dumps(text, ensure_ascii=False)
     return "".join(
         letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in escaped
