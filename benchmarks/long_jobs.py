@@ -61,7 +61,7 @@ def grow(folder: Path, images: int) -> None:
     datasets = {name: [f"--{name}", str(folder / name)] for name in FORMATS}
     with (
         mock.patch.object(Locator, "ask_groups", ask_groups),
-        mock.patch("os.fsync"),
+        mock.patch("os.fsync", int),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         detect.main([*words, *itertools.chain(*datasets.values())])

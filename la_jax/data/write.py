@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -50,7 +49,7 @@ _FRAME = re.compile(r"(.+\.\w{2,4})-\d{6}(?:-\d+)?\.png")  # as `frame_name` giv
 class LabelledImage:
     sample: Sample  # the first of those that are about it
     labels: Labels
-    name: str  # without the folders that all of its dataset's images share
+    name: str  # without its folder, if all of its dataset's images are in one
     path: Path
     digest: str
     split: str
@@ -204,7 +203,8 @@ def _rank(split: str) -> tuple[bool, ...]:
 def _images_of(dataset: Dataset, split: str, spelled: Mapping[str, str]) -> Iterator[LabelledImage]:
     if not re.fullmatch(r"[\w+-]*", split):
         raise DatasetError(f"A split cannot be named {split!r}: use letters and digits.")
-    shared = os.path.commonprefix(list(dataset.by_image)).rfind("/") + 1
+    folders = {name.rpartition("/")[0] for name in dataset.by_image}
+    shared = len(folders.pop()) if len(folders) == 1 else 0
     for name, path in check_images(dataset).items():
         samples = [dataset.samples[at] for at in dataset.by_image[name]]
         first = samples[0]

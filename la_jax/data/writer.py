@@ -24,11 +24,12 @@ from PIL import Image
 
 from la_jax.data.dataset import Size, Target, boxes_digest
 from la_jax.data.fields import Record
+from la_jax.data.images import read_header
 from la_jax.errors import ImageError, OutputError
 from la_jax.files import atomic, clear_leftovers, free_name
 from la_jax.files.digests import file_digest, file_status
 from la_jax.files.writing import writing_to
-from la_jax.processing.images import orientation_of, read_image
+from la_jax.processing.images import read_image
 from la_jax.prompts import label_key
 from la_jax.runs.history import History, Row
 
@@ -52,9 +53,25 @@ class NewImage:
     split: str = ""
     is_altered: bool = False  # the pixels are not the file's
 
-    @property
+    @cached_property
     def key(self) -> str:
         return image_key(self.digest, self.frame)
+
+    @cached_property
+    def can_be_copied(self) -> bool:
+        """Whether every tool sees in the file what the labels were made on."""
+        if self.frame is None and not self.is_altered and self.path.is_file():
+            with (
+                contextlib.suppress(Exception),
+                Image.open(self.path) as opened,
+            ):  # or it is redrawn
+                return (
+                    self.path.suffix.lower() in _COPIED.get(opened.format or "", ())
+                    and (opened.mode in ("RGB", "L") and "transparency" not in opened.info)
+                    and not str(opened.tile[0].args).endswith("16B")  # type: ignore[attr-defined]
+                    and getattr(read_header(self.path), "exif", None) == 1
+                )
+        return False
 
     @staticmethod
     def digest_of(pixels: Image.Image | None) -> str:
@@ -385,6 +402,8 @@ class Writer(ABC):
     def _by_content(self, image: NewImage) -> str | None:
         """Among the owner's own images: the same bytes, or the same stem and the same pixels."""
         by_size, by_stem = self._owners_files
+        if not by_size:
+            return None
         with contextlib.suppress(OSError):
             for name in by_size.get(image.path.stat().st_size, ()) if not image.frame else ():
                 if name not in self._claimed and self._digest_of_file(name) == image.digest:
@@ -419,7 +438,7 @@ class Writer(ABC):
             if removed := self.history.rows.get(name):  # another image, which must stay out
                 self.history.add(removed._replace(name=f"{name}#{removed.image}"))
             return row._replace(name=name)
-        suffix = image.path.suffix.lower() if _can_be_copied(image) else ".png"
+        suffix = image.path.suffix.lower() if image.can_be_copied else ".png"
         first = _stem(image.name)
         for number in itertools.count(self._next_number.get(first, 1)):
             stem = first if number == 1 else f"{first}-{number}"
@@ -446,7 +465,7 @@ class Writer(ABC):
         if (file := self.file_of(name)).exists():
             return
         with self._replacing(file) as draft:
-            if _can_be_copied(image):
+            if image.can_be_copied:
                 shutil.copyfile(image.path, draft)
             else:
                 image.read().save(draft, "PNG", compress_level=1)
@@ -566,19 +585,6 @@ def _stem(name: str) -> str:
     flat = os.fsencode(name.rpartition(".")[0] or name).replace(b"/", b"_").replace(b"\\", b"_")
     printable = "".join(filter(str.isprintable, flat[-200:].decode(errors="ignore")))
     return printable.strip().lstrip(".") or "image"
-
-
-def _can_be_copied(image: NewImage) -> bool:
-    """Whether every tool sees in the file what the labels were made on."""
-    if image.frame is None and not image.is_altered and image.path.is_file():
-        with contextlib.suppress(Exception), Image.open(image.path) as opened:  # or it is redrawn
-            return (
-                image.path.suffix.lower() in _COPIED.get(opened.format or "", ())
-                and (opened.mode in ("RGB", "L") and "transparency" not in opened.info)
-                and not str(opened.tile[0].args).endswith("16B")  # type: ignore[attr-defined]
-                and orientation_of(opened) == 1
-            )
-    return False
 
 
 def _shows(file: Path, image: NewImage) -> bool:

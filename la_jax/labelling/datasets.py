@@ -38,7 +38,7 @@ class Datasets:
 
     def __init__(self, plan: Plan) -> None:
         """Refuses one that does not fit the job, and writes nothing."""
-        self._plan, classes = plan, plan.questions.labels
+        self._plan, self._was_saved, classes = plan, False, plan.questions.labels
         self._writers = [WRITERS[k](at, classes, plan.restart) for k, at in plan.datasets.items()]
         for writer in self._writers:
             add_history(writer)
@@ -82,9 +82,11 @@ class Datasets:
             writer.restore(self._image(source, number, frame))
 
     def save(self, complete: bool, is_last: bool) -> None:
+        is_first, self._was_saved = not self._was_saved, True
         for writer in self._writers:
+            can_wait = is_stream(writer.path) or (is_first and writer.history.was_read)
             try:
-                if is_last or not is_stream(writer.path):
+                if is_last or not can_wait:
                     with signals.postponed():
                         writer.save(complete)
             except DatasetError as error:  # its owner may be in the middle of an edit

@@ -317,10 +317,10 @@ def images_folder(path: Path, samples: Sequence[Sample] = ()) -> Path:
     """Beside the file, or where the format's tools have them.
 
     For annotations/instances_val.json, COCO has val/, and CVAT has images/val/ or images/.
-    FiftyOne has data/ beside labels.json.
+    FiftyOne has data/ beside its file, and Label Studio images/.
     """
     home, split = path.absolute().parent, path.stem.rpartition("_")[2]
-    usual = [home / "data"]
+    usual = [home / "data", home / "images"]
     if home.name.lower() == "annotations":
         usual = [home.parent / name for name in (split, f"images/{split}", "images")]
     if (found := next(filter(os.path.isdir, usual), None)) is None:

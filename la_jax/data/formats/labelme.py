@@ -79,6 +79,8 @@ def _read(folder: Path, names: Iterable[str], context: ReadContext) -> Dataset:
 
 
 def _parse(path: Path) -> Record | None:
+    with suppress(OSError, ValueError, RecursionError):  # several times as fast, over many files
+        return document_of([("", json.loads(path.read_bytes()))])
     with suppress(DatasetError):
         return document_of(read_records(path))
     return None
@@ -91,6 +93,9 @@ def _classes_in(folder: Path) -> list[str]:
 
 def _image_name(name: str, document: Record, finder: Finder) -> str:
     """Renaming files leaves imagePath stale, so an image named like the JSON file comes first."""
+    written, stem = document.get("imagePath"), name.rpartition(".")[0]
+    if isinstance(written, str) and written.rpartition(".")[0] == stem.rpartition("/")[2]:
+        return f"{stem}.{written.rpartition('.')[2]}"
     own = PurePosixPath(name).with_suffix("")
     written = PurePosixPath(fields.file_name(document.get("imagePath") or own.name, "imagePath"))
     if written.stem != own.name and (match := finder.match(str(own))):
@@ -183,7 +188,7 @@ class LabelMeWriter(Writer):
         self.history.read()
         used: dict[str, None] = {}
         for name, image, document in self._label_files():
-            if os.path.lexists(self.folder / image) or image not in self.history.rows:
+            if os.path.lexists(self._whole + image) or image not in self.history.rows:
                 self.entries[image] = name
             shapes = (each for each in document.get("shapes", ()) if isinstance(each, dict))
             used |= dict.fromkeys(str(shape.get("label")) for shape in shapes)
@@ -217,15 +222,15 @@ class LabelMeWriter(Writer):
     def _name_in_place(self, image: NewImage) -> str | None:
         if image.frame is not None or image.is_altered or image.path.suffix.lower() not in _SHOWN:
             return None
-        if not (path := Path(os.path.abspath(image.path))).is_relative_to(self._whole):  # noqa: PTH100
+        if not (whole := os.path.abspath(path := image.path)).startswith(self._whole):  # noqa: PTH100
             return None
-        name = path.relative_to(self._whole).as_posix()
+        name = whole.removeprefix(self._whole).replace(os.sep, "/")
         is_anothers = name not in self.entries and os.path.lexists(path.with_suffix(".json"))
         return None if is_anothers and (self._has_begun or not self._backup_reason) else name
 
     @cached_property
-    def _whole(self) -> Path:
-        return Path(os.path.abspath(self.folder))  # noqa: PTH100
+    def _whole(self) -> str:
+        return os.path.abspath(self.folder).rstrip(os.sep) + os.sep  # noqa: PTH100
 
     def _name_of_copy(self, image: NewImage, file_name: str, content: Any) -> str | None:
         return (
