@@ -201,7 +201,7 @@ class Options:
         if unknown := next((name for name in keywords if name not in names), None):
             remedy = f"use {' or '.join(difflib.get_close_matches(unknown, names, 1) or names)}"
             if unknown in ("conf", "iou", "threshold", "min_score", "nms"):
-                remedy = "to drop boxes, use result.filter(min_score=..., nms=...)"
+                remedy = "to drop boxes, give min_score or nms to detect or to result.filter"
             raise OptionError(f"There is no option {unknown!r} here: {remedy}.")
         return cls(**keywords)
 

@@ -118,7 +118,7 @@ def test_a_portrait_photo_is_written_as_its_boxes_were_drawn():
     written = read_dataset("out")
     for before, after in zip(original.samples, written.samples, strict=True):
         assert Image.open(find_files(written)[after.file_name]).size == before.size
-        assert boxes(after) == pytest.approx(boxes(before))
+        assert boxes(after) == boxes(before)
 
 
 @pytest.mark.parametrize(

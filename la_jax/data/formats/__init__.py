@@ -4,6 +4,7 @@ To add a format, write its file here and give it a row in `JSON_FORMATS` or `FIL
 first row that matches reads the file. `_read_folder` finds the file that a folder stands for.
 """
 
+import itertools
 from pathlib import Path
 
 from la_jax.data.context import ReadContext, UnknownFormat, is_split_name
@@ -49,7 +50,7 @@ FILE_FORMATS = (
 # The file that stands for a folder. Roboflow writes the fourth, and Label Studio the fifth.
 _MAIN_FILES = (
     *("data.yaml", "dataset.yaml", "metadata.jsonl", "_annotations.coco.json"),
-    *("result.json", "refs(*).p", "[!.]*.yaml", "[!.]*.yml", label_studio.TASKS, "annotations.xml"),
+    *("result.json", "refs(*).p", "[!.]*.yaml", "[!.]*.yml", label_studio.TASKS),
 )
 _PADDING = b"\xef\xbb\xbf\xff\xfe\x1a \t\r\n"  # byte-order marks and blanks
 
@@ -122,6 +123,10 @@ def _read_folder(context: ReadContext) -> Dataset:
             return _read_file(context)
     if huggingface.parquet_files(folder):
         return huggingface.read_parquet(context)
+    if exports := _cvat_files(folder):
+        has_splits = len(exports) > 1 or any(map(is_split_name, exports))
+        context.path = exports[context.choose_split(exports) if has_splits else min(exports)]
+        return cvat.read_cvat(context)
     if voc.is_voc_folder(folder):
         return voc.read_voc(context)
     splits = {p.name: p for p in folder.iterdir() if is_split_name(p.name) and p.is_dir()}
@@ -161,6 +166,12 @@ def _read_inside(context: ReadContext) -> Dataset:
         raise UnknownFormat
     context.path = _only(found, folder)
     return _read_path(context)
+
+
+def _cvat_files(folder: Path) -> dict[str, Path]:
+    """CVAT writes annotations.xml, and Datumaro a file for each split."""
+    first = itertools.islice(folder.glob("[!.]*.xml"), 10)
+    return {path.stem: path for path in sorted(first) if cvat.is_cvat(path, _start(path))}
 
 
 def _has_parquet(folder: Path) -> bool:

@@ -32,7 +32,7 @@ def read_cvat(context: ReadContext) -> Dataset:
     if len(subsets) > 1:
         subset = context.choose_split(subsets)
     if not context.images:
-        places = folder / "images" / subset, folder / "images"
+        places = folder / "images" / (subset or context.path.stem), folder / "images"
         folder = next((place for place in places if place.is_dir()), folder)
     images = []
     for element in (each for each in elements if each.get("subset", "") == subset):
