@@ -10,6 +10,7 @@ from la_jax.runs import signals
 COMMANDS = {
     "detect": "find things in images",
     "dataset": "convert, merge, split and count datasets",
+    "serve": "answer requests over HTTP, and show a page to try the model on",
     "evaluate": "score a model on annotated images",
     "finetune": "train a model on your own annotations",
     "convert": "write a model in another layout or quantization",

@@ -38,7 +38,7 @@ log = logging.getLogger("la_jax")
 
 _SETTINGS = (
     *(*Words._fields, *KEYWORDS, *PLACES, "tile", "tile_overlap", "batch_size"),
-    *("all_frames", "every", "allow_truncated", "restart"),
+    *("all_frames", "every", "allow_truncated", "restart", "images"),
 )
 
 
@@ -161,6 +161,7 @@ def _add_place_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("datasets (only added to: corrections stay)").add_argument
     add("--coco", metavar="FILE", help="COCO annotations")
+    add("--images", metavar="DIR", help="that its names start from (default: the inputs' folder)")
     add("--yolo", metavar="DIR", help="images and labels for ultralytics")
     add("--labelme", metavar="DIR", help="images and JSON files for LabelMe and X-AnyLabeling")
     add("--label-studio", metavar="DIR", help="images, tasks and a label config for Label Studio")

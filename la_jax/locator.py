@@ -27,9 +27,17 @@ from la_jax.runtime.definition import Definition, Interceptor, refuse_outer_inte
 from la_jax.runtime.engine import Engine, Snapshot, frozen_copy, shared_mesh
 from la_jax.runtime.hooks.wiring import Hook
 from la_jax.runtime.identity import model_digest
+from la_jax.runtime.progress import Progress
 from la_jax.runtime.requests import Images, Item, Requests, only_image, refuse_visual_prompt
 from la_jax.runtime.scene import Scene
-from la_jax.runtime.scheduler import BackgroundScheduler, OnBoxes, ResultOrError, Scheduler, Tag
+from la_jax.runtime.scheduler import (
+    BackgroundScheduler,
+    OnBoxes,
+    OnScene,
+    ResultOrError,
+    Scheduler,
+    Tag,
+)
 from la_jax.runtime.scoring import AnswerLike, Score, force_answer, forced_ids
 from la_jax.runtime.settings import keep_compiled_programs
 
@@ -198,8 +206,26 @@ class Locator:
         The future can be cancelled at any time, also while it runs. `on_boxes` gets each growing
         result that `stream` would yield.
         """
-        request = Requests(self._current_engine(), options).of_item(0, (image, prompt))
-        return self._background.submit(request, on_boxes)
+        return self.submit_all(image, [(prompt, on_boxes)], **options)[0]
+
+    def submit_all(
+        self,
+        image: Images,
+        questions: Sequence[tuple[Prompt, OnBoxes]],
+        on_scene: OnScene = None,
+        **options: Any,
+    ) -> list[Future[Result]]:
+        """`submit` for la_jax's server: the questions share the image's encoding."""
+        requests = Requests(self._current_engine(), options)
+        made = [requests.of_item(n, (image, prompt)) for n, (prompt, _) in enumerate(questions)]
+        return [
+            self._background.submit(request, on_boxes, on_scene)
+            for request, (_, on_boxes) in zip(made, questions, strict=True)
+        ]
+
+    def progress(self) -> Progress | None:
+        """Of the image that a CPU is encoding now, on any thread."""
+        return self._engine.progress.now()
 
     def stream(self, image: Images, prompt: Prompt, **options: Any) -> Iterator[Result]:
         """`ask`, with the result so far after each box or point. The last one is whole."""

@@ -123,7 +123,7 @@ def filter_options(args: argparse.Namespace) -> dict[str, Any]:
     return {field.name: getattr(args, field.name) for field in dataclasses.fields(Filters)}
 
 
-def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
+def add_decoding_flags(parser: argparse.ArgumentParser, with_batch_size: bool = True) -> None:
     """One flag for each field of `Options`, left None unless given, and --batch-size."""
     group = parser.add_argument_group("decoding")
 
@@ -147,12 +147,9 @@ def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
     add("--top-k", "sample from this many tokens; 0 is off", type=int, metavar="K")
     add("--repetition-penalty", "1 is off", type=float, metavar="R")
     add("--seed", "for sampling", type=int, metavar="N")
-    group.add_argument(
-        "--batch-size",
-        type=count(),
-        metavar="N",
-        help="questions decoded together (default: chosen for the device)",
-    )
+    if with_batch_size:
+        meaning = "questions decoded together (default: chosen for the device)"
+        group.add_argument("--batch-size", type=count(), metavar="N", help=meaning)
 
 
 def decoding_options(args: argparse.Namespace) -> dict[str, Any]:

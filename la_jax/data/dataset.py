@@ -95,6 +95,7 @@ class Sample:
     cut_short: bool = False  # the model that labelled it ran out of tokens
     model_labelled: bool | None = None  # and unchanged since; None if the dataset does not say
     confidence: float | None = None  # of that model, where the boxes have no scores
+    origin: str = ""  # of a copy or a frame: its input's key in the dataset's history
     path: Path | None = None  # of an image that its dataset keeps outside the images' folder
     # Only in a chat that is read for training:
     exchange: Exchange | None = None

@@ -128,7 +128,8 @@ def _with_history(dataset: Dataset, context: ReadContext) -> Dataset:
 
     def settled(sample: Sample) -> Sample:
         row = context.rows.get(sample.file_name)
-        if row is None or sample.model_labelled is False:
+        sample = replace(sample, origin=row.image) if row and row.copy else sample
+        if not (row and row.boxes) or sample.model_labelled is False:
             return sample
         boxes = ((label, each.box) for label, found in sample.truth.items() for each in found)
         is_same = boxes_digest(boxes, sample.size or (1, 1)) == row.boxes

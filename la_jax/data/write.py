@@ -21,7 +21,7 @@ from la_jax.data.formats.label_studio import LabelStudioWriter
 from la_jax.data.formats.labelme import LabelMeWriter
 from la_jax.data.formats.yolo import VAL_SHARE, YoloWriter
 from la_jax.data.images import check_images, choose_framing, load_image, read_header
-from la_jax.data.writer import Labels, NewImage, Writer
+from la_jax.data.writer import Labels, NewImage, Writer, image_key
 from la_jax.errors import DatasetError, ImageError, OptionError, OutputError
 from la_jax.files import atomic, clear_leftovers
 from la_jax.files.digests import file_digest
@@ -36,7 +36,7 @@ FORMATS: dict[str, Callable[[Path, str, list[str]], Writer]] = {
         copies=folder / "images" / (split or "default"),
     ),
     "yolo": lambda folder, _, classes: YoloWriter(folder, classes),
-    "labelme": lambda folder, split, classes: LabelMeWriter(folder / split, classes),
+    "labelme": lambda folder, _, classes: LabelMeWriter(folder, classes),
     "label-studio": lambda folder, _, classes: LabelStudioWriter(folder, classes),
 }
 
@@ -51,8 +51,14 @@ class LabelledImage:
     labels: Labels
     name: str  # without its folder, if all of its dataset's images are in one
     path: Path
-    digest: str
+    key: str  # the same for copies, also for those that la_jax has converted
     split: str
+
+    @property
+    def group(self) -> str:
+        """Those of one group are on one side: an image's copies, and a video's frames."""
+        frame = None if self.sample.origin else _FRAME.fullmatch(self.path.name)
+        return frame[1] if frame else self.key.partition("#")[0]
 
 
 @dataclass(frozen=True)
@@ -124,7 +130,7 @@ def write_dataset(
         writers: dict[str, Writer] = {}
         shown = progress(images, total=len(images), unit="image") if progress else images
         for rank, image in enumerate(shown, 1):
-            part = image.split if format in ("coco", "labelme") else ""
+            part = image.split if format == "coco" else ""
             if part not in writers:
                 writers[part] = stack.enter_context(closing(FORMATS[format](draft, part, classes)))
             prefix = f"{rank:0{len(str(len(images)))}}-" if review_first else ""
@@ -177,13 +183,13 @@ def gather(sources: Sources) -> tuple[list[LabelledImage], list[str]]:
         own: dict[str, dict[Path, LabelledImage]] = defaultdict(dict)
         for split in sorted(splits, key=lambda name: _rank(split_key(name))):
             for image in _images_of(splits[split], split_key(split), spelled):
-                own[image.digest].setdefault(image.path, image)
-        for digest, copies in own.items():
-            old, new = by_content.setdefault(digest, []), list(copies.values())
+                own[image.key].setdefault(image.path, image)
+        for key, copies in own.items():
+            old, new = by_content.setdefault(key, []), list(copies.values())
             repeated += [new[0].sample.file_name] * bool(old)
             if not old or new[0].labels.by_model <= old[0].labels.by_model:
                 split = (old[0].split if old else "") or new[0].split
-                by_content[digest] = [replace(each, split=split) for each in new]
+                by_content[key] = [replace(each, split=split) for each in new]
     if repeated:
         log.warning(
             "%d images are in several sources, and count once (%s).",
@@ -191,8 +197,8 @@ def gather(sources: Sources) -> tuple[list[LabelledImage], list[str]]:
             listed(repeated),
         )
     images = [image for copies in by_content.values() for image in copies]
-    if any(image.split for image in images):
-        images = [replace(image, split=image.split or "train") for image in images]
+    if sides := {image.group: image.split for image in images if image.split}:
+        images = [replace(i, split=i.split or sides.get(i.group, "train")) for i in images]
     return images, list(dict.fromkeys(spelled.values()))
 
 
@@ -222,9 +228,8 @@ def _images_of(dataset: Dataset, split: str, spelled: Mapping[str, str]) -> Iter
         labels = Labels(
             size, objects, bool(first.model_labelled), marks, dataset.unasked, first.confidence
         )
-        yield LabelledImage(
-            first, labels, name[shared:].lstrip("./"), path, file_digest(path), split
-        )
+        key = first.origin or image_key(file_digest(path), None)
+        yield LabelledImage(first, labels, name[shared:].lstrip("./"), path, key, split)
 
 
 def _finished(images: list[LabelledImage]) -> list[LabelledImage]:
@@ -243,27 +248,11 @@ def _split(
 ) -> list[LabelledImage]:
     """By a hash of the content, so an image keeps its side when others are added.
 
-    Copies of an image go together, and so do a video's frames. A split that is given no share
-    keeps its images.
+    A split that is given no share keeps its images.
     """
-    groups: dict[str, str] = {}  # by digest
-    for image in images:
-        frame = _FRAME.fullmatch(image.path.name)
-        groups.setdefault(image.digest, frame[1] if frame else image.digest)
-    kept = {
-        split
-        for split in {each.split for each in images} - {"", "train"}
-        if shares.get(split) is None
-    }
-    fixed = {groups[each.digest]: each.split for each in images if each.split in kept}
-    lots = {
-        group: int.from_bytes(
-            hashlib.sha256(f"{seed}/{group}".encode(errors="replace")).digest()[:8]
-        )
-        / 2**64
-        for group in groups.values()
-        if group not in fixed
-    }
+    is_drawn = {"", "train", *(split for split, share in shares.items() if share is not None)}
+    fixed = {each.group: each.split for each in images if each.split not in is_drawn}
+    lots = {each.group: _lot(each.group, seed) for each in images if each.group not in fixed}
     left = sorted(lots, key=lots.__getitem__)
     for split, share in shares.items():
         if share:  # val takes the lowest lots, and test the highest
@@ -276,7 +265,12 @@ def _split(
             fixed |= dict.fromkeys(left[: max(count, 0)], split)
             left = left[max(count, 0) :]
         left.reverse()
-    return [replace(each, split=fixed.get(groups[each.digest], "train")) for each in images]
+    return [replace(each, split=fixed.get(each.group, "train")) for each in images]
+
+
+def _lot(group: str, seed: int) -> float:
+    digest = hashlib.sha256(f"{seed}/{group}".encode(errors="replace")).digest()
+    return int.from_bytes(digest[:8]) / 2**64
 
 
 def _upright(image: LabelledImage, prefix: str) -> tuple[NewImage, Labels]:
@@ -297,6 +291,8 @@ def _upright(image: LabelledImage, prefix: str) -> tuple[NewImage, Labels]:
     pixels = load_image(sample, image.path).image if framing.as_stored else None
     name = prefix + image.name
     return (
-        NewImage(image.path, name, image.digest, None, pixels, image.split, framing.as_stored),
+        NewImage(
+            image.path, name, image.key, None, pixels, image.split, framing.as_stored, image.key
+        ),
         replace(labels, size=size, objects=[(label, scaled(t)) for label, t in labels.objects]),
     )

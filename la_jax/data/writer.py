@@ -52,10 +52,11 @@ class NewImage:
     pixels: Image.Image | None = None  # needed only if they are not the file's upright image
     split: str = ""
     is_altered: bool = False  # the pixels are not the file's
+    origin: str = ""  # the key of the input that this file is a copy of
 
     @cached_property
     def key(self) -> str:
-        return image_key(self.digest, self.frame)
+        return self.origin or image_key(self.digest, self.frame)
 
     @cached_property
     def can_be_copied(self) -> bool:
@@ -119,11 +120,13 @@ class Writer(ABC):
         self.settings, self.model = "", ""
         # Whether some input has this name and digest. A row waits for its own file.
         self.is_offered: Callable[[str, str], bool] = lambda name, digest: False
+        self.offers: Callable[[], Iterable[NewImage]] = tuple  # every input that is a whole file
         self.inputs: Collection[Path] = ()  # which a backup leaves in place
         self.outcomes: dict[tuple[Path, str], Outcome] = {}
         self.changed_files: list[str] = []  # whose labels are the owner's
         self._found: dict[tuple[Path, str], str] = {}
         self._claimed: set[str] = set()
+        self._elsewhere: set[str] = set()  # the keys of the images in the dataset's other files
         self._file_digests: dict[str, str] = {}
         self._next_number: dict[str, int] = {}  # by stem, to tell namesakes apart
         self._spellings: dict[str, str] = {}
@@ -189,9 +192,8 @@ class Writer(ABC):
     def boxes_digest(self, labels: Labels, content: Any) -> str:
         return boxes_digest(((name, each.box) for name, each in labels.objects), labels.size)
 
-    def _found_again(self, name: str, image: NewImage) -> str:
-        """An entry's image is among the inputs. Give the entry's name."""
-        return name
+    def _follow_moves(self, image: NewImage) -> None:  # noqa: B027
+        """Called before an input is matched, for a format that refers to the inputs."""
 
     def _place_in_backup(self, part: Path, backup: Path) -> Path:
         return backup / part.relative_to(self.folder)
@@ -224,14 +226,17 @@ class Writer(ABC):
     def wants(self, image: NewImage) -> bool:
         """Whether the dataset lacks the image, or has labels for it that are to be redone."""
         if (name := self._find(image)) is None:
-            return True
+            if image.key in self._elsewhere:
+                self.outcomes[image.path, image.key] = "kept"
+            return image.key not in self._elsewhere
         row = self.history.rows[name]
-        is_stale = row.settings != self.settings or row.image != image.key
+        has_changed = row.image != image.key and not row.copy
+        is_stale = row.settings != self.settings or has_changed
         if name in self.entries and is_stale and self.is_untouched(row):
             return True
         if (image.path, image.key) not in self.outcomes:
             self.outcomes[image.path, image.key] = "kept" if name in self.entries else "removed"
-            self.changed_files += [name] * (row.image != image.key)
+            self.changed_files += [name] * has_changed
         return False
 
     def put(self, image: NewImage, labels: Labels) -> None:
@@ -260,6 +265,7 @@ class Writer(ABC):
         if name:
             old = self.history.rows[name]
             row = row._replace(split=old.split, copy=old.copy)
+            row = row._replace(image=old.image, source=old.source) if old.copy else row
             self.outcomes[offer] = "kept" if row.exact == old.exact else "redone"
         else:
             row, self.outcomes[offer] = self._placed(row, image, content), "added"
@@ -351,9 +357,9 @@ class Writer(ABC):
 
     def _earlier_copies(self) -> list[Path]:
         rows = History(self.history.path).read().rows.values()
-        inputs = set(map(os.path.abspath, self.inputs))
+        inputs = set(map(os.path.realpath, self.inputs))
         copies = (self.folder / row.copy for row in rows if row.copy)
-        return [file for file in copies if os.path.abspath(file) not in inputs]  # noqa: PTH100
+        return [file for file in copies if os.path.realpath(file) not in inputs]
 
     # Which entry an input is. Each is matched with one input, so two copies among them both count.
 
@@ -362,6 +368,7 @@ class Writer(ABC):
         if not image.digest:
             return None
         if (offer := (image.path, image.key)) not in self._found:
+            self._follow_moves(image)
             name = self._by_name(image) or self._by_row(image) or self._by_content(image)
             if name is None:
                 return None
@@ -369,7 +376,7 @@ class Writer(ABC):
             if not row.image or not (row.exact or name == self._name_in_place(image)):
                 self.history.add(row._replace(image=image.key, source=image.path.name))
             self._claimed.add(name)
-            self._found[offer] = self._found_again(name, image) if name in self.entries else name
+            self._found[offer] = name
         return self._found[offer]
 
     def _by_name(self, image: NewImage) -> str | None:
@@ -435,8 +442,7 @@ class Writer(ABC):
 
     def _placed(self, row: Row, image: NewImage, content: Any) -> Row:
         if name := self._name_in_place(image):
-            if removed := self.history.rows.get(name):  # another image, which must stay out
-                self.history.add(removed._replace(name=f"{name}#{removed.image}"))
+            self._keep_out(name)
             return row._replace(name=name)
         suffix = image.path.suffix.lower() if image.can_be_copied else ".png"
         first = _stem(image.name)
@@ -452,7 +458,14 @@ class Writer(ABC):
         self._stems.add(stem.casefold())
         self._next_number[first] = number
         copy = Path(os.path.relpath(file, self.folder)).as_posix()
+        if file.parent == self.folder and file.exists():  # it may be the owner's
+            copy *= any(each.name == name for each in self.history.unconfirmed)
         return row._replace(name=name, copy=copy, split=self._split_of(name))
+
+    def _keep_out(self, name: str) -> None:
+        """Another image gets the name of one that was removed."""
+        if removed := self.history.rows.get(name):
+            self.history.add(removed._replace(name=f"{name}#{removed.image}"))
 
     @cached_property
     def _stems(self) -> set[str]:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -44,9 +44,10 @@ class Datasets:
             add_history(writer)
             writer.check_classes()
             writer.model, writer.is_offered = plan.model, self._is_offered
+            writer.offers = self._offers
             writer.inputs = [source.path for source in plan.sources]
             if isinstance(writer, CocoWriter):
-                writer.find_images(self._input_folder())
+                writer.find_images(self._input_folder(), plan.images)
 
     def attach(self, store: Store, settings: str) -> None:
         self._store = store
@@ -132,6 +133,10 @@ class Datasets:
         if all(is_video(source.path) for source in sources):
             return None
         return Path(os.path.realpath(sources.root))
+
+    def _offers(self) -> Iterator[NewImage]:
+        self._store.take_in()
+        return (self._image(source, 0, None) for source in range(len(self._plan.sources)))
 
     def _is_offered(self, name: str, digest: str) -> bool:
         return any(self._store.content(source) == digest for source in self._by_name.get(name, ()))

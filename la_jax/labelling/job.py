@@ -22,7 +22,7 @@ from la_jax.labelling.datasets import Datasets
 from la_jax.labelling.inputs import Reading, find_inputs
 from la_jax.labelling.outputs import Outputs, Summary
 from la_jax.labelling.plan import Plan, check_distinct, drawing_places, split_options
-from la_jax.labelling.questions import Questions, Record, Words
+from la_jax.labelling.questions import Questions, Record, Words, warn_of_lists
 from la_jax.labelling.store import Store, is_of_other_code, journal_version, parts_of
 from la_jax.processing.frames import frame_count, is_video
 from la_jax.processing.images import Frame
@@ -77,6 +77,7 @@ def label(
     yolo: Place | None = None,
     labelme: Place | None = None,
     label_studio: Place | None = None,
+    images: Place | None = None,
     restart: bool = False,
     batch_size: int | None = None,
     progress: Progress | None = None,
@@ -93,6 +94,7 @@ def label(
         _several(classes), classes_file, _several(query), _several(prompt), task, classes_per_query
     )
     questions, (filters, asking) = Questions.of(words, options), split_options(options)
+    warn_of_lists(questions.split_classes if classes_file is None else ())
     if batch_size is not None:
         check_count("batch_size", batch_size)
     inputs = [os.fspath(each) for each in _several(input) or ()]
@@ -123,6 +125,7 @@ def label(
         output=None if prints else lines,
         prints=prints,
         datasets=paths,
+        images=None if images is None else Path(images),
         attention=figure,
         annotated=drawings,
         annotated_folder=folder,

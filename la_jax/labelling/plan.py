@@ -38,6 +38,7 @@ class Plan:
     output: Path | None
     prints: bool  # the lines go to stdout
     datasets: dict[str, Path]  # by format
+    images: Path | None  # the folder that a COCO file's names start from
     attention: Path | None
     annotated: list[Path]  # one for each source, or none
     annotated_folder: Path | None
@@ -64,9 +65,13 @@ class Plan:
         if self.datasets and any(_asks_for_points(each) for each in self.questions.prompts):
             flag = next(iter(self.datasets))
             raise OptionError(f"A dataset holds boxes, not points: leave out --{flag}.")
+        if self.images and not ("coco" in self.datasets and self.images.is_dir()):
+            raise OptionError(
+                "--images is the folder that the names in --coco start from: give both."
+            )
         if yolo := self.datasets.get("yolo"):
             parents = set(map(_identity, {source.path.parent for source in sources}))
-            if parents & set(map(_identity, yolo.glob("images/*/"))):
+            if parents & set(map(_identity, [yolo / "images", *yolo.glob("images/*/")])):
                 raise OutputError(f"{yolo}/images holds inputs: give --yolo another folder.")
         main_files = itertools.starmap(_main_file, self.datasets.items())
         outputs = [*filter(None, (self.output, self.attention)), *main_files]

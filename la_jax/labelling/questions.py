@@ -175,13 +175,11 @@ def _in_words(asked: Words) -> Questions:
     if task != "detect":
         return Questions(tuple(prompts.TASKS[task](phrase) for phrase in words))
     classes = given or [name for text in words for name in text.split(prompts.SEPARATOR)]
-    if asked.classes_file is None:
-        _warn_of_lists(classes)
     query = prompts.detect(prompts.distinct_classes(classes))
     return Questions((query,), query.classes, classes_per_query=asked.classes_per_query)
 
 
-def _warn_of_lists(classes: Sequence[str]) -> None:
+def warn_of_lists(classes: Sequence[str]) -> None:
     for name in classes:
         is_file = "." in name and os.path.isfile(name)  # noqa: PTH113 (Path.is_file may raise)
         if is_file or name.lower().endswith((".txt", ".names", ".yaml", ".json", ".csv")):

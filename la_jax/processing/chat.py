@@ -3,6 +3,7 @@
 With several images, `<image-N>` is the placeholder of image N.
 """
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, get_args
@@ -12,7 +13,7 @@ import numpy as np
 from la_jax.config import Config, Template, check_choice
 from la_jax.errors import PromptError
 from la_jax.processing.images import ImageLike, read_image
-from la_jax.processing.patches import patch_grid, to_pixels
+from la_jax.processing.patches import patch_grid, resized_size, to_pixels
 from la_jax.processing.tokenizer import Tokenizer
 from la_jax.prompts import COORDINATE_SCALE, SEPARATOR, VISUAL_PROMPT, Prompt, Query, check_prompt
 
@@ -175,6 +176,24 @@ def prepare(
     ids = prefix_ids(tokenizer, image_tokens, template) + query_ids(tokenizer, prompt)
     check_fits(config, len(ids))
     return Inputs(pixels, np.array(ids, np.int32))
+
+
+def prompt_length(
+    config: Config,
+    tokenizer: Tokenizer,
+    sizes: Sequence[tuple[int, int]],
+    prompt: Prompt,
+    template: Template,
+) -> int:
+    """With images of these widths and heights. Refuses one that does not fit the context."""
+    unit = config.vision.patch_size * config.vision.merge_size
+    counts = [math.prod(resized_size(*size, config.vision)) // unit**2 for size in sizes]
+    if len(counts) == 1:
+        ids = prefix_ids(tokenizer, counts[0], template) + query_ids(tokenizer, prompt)
+    else:
+        ids = message_ids(tokenizer, with_images(prompt, len(counts), template), counts, template)
+    check_fits(config, len(ids), len(counts))
+    return len(ids)
 
 
 def check_fits(config: Config, prompt_length: int, images: int = 1) -> None:

@@ -91,6 +91,15 @@ class Pages:
         if self.count == 1:
             self._image = self._open(file)  # counting may have moved it
 
+    @property
+    def pixels(self) -> int:
+        """Of the present page, which need not have been decoded."""
+        return self._image.width * self._image.height
+
+    @property
+    def orientation(self) -> int:
+        return orientation_of(self._image)
+
     def read(self, page: int) -> Image.Image:
         image = self._image
         try:

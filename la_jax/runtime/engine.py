@@ -124,7 +124,7 @@ class Engine:
         self._maker = Maker(owner, version=object()).after(self._hooked_names(definition.hooks))
         self._adopted: weakref.WeakKeyDictionary[Scene, Scene] = weakref.WeakKeyDictionary()
         self._compiled: set[object] = set()
-        self._told_of_shrinking, self._progress = False, ImageProgress(self.config)
+        self._told_of_shrinking, self.progress = False, ImageProgress(self.config)
 
     def up_to_date(self, params: Params) -> "Engine":
         """This engine, or a new one if the parameters or the code have been edited."""
@@ -379,7 +379,7 @@ class Engine:
         return self.devices[0].platform == "cpu"
 
     def showing(self, stage: str, grid: tuple[int, int]) -> AbstractContextManager[None]:
-        return self._progress.during(stage, grid) if self.is_on_cpu else nullcontext()
+        return self.progress.during(stage, grid) if self.is_on_cpu else nullcontext()
 
 
 def _warn_of_unread(params: Params, config: Config) -> None:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -97,11 +98,13 @@ class Stage:
     _latest: float = 0
 
     def note(self, layer: int, now: float) -> None:
-        if (layer := min(layer, self.layers)) == self.layer:
+        if (layer := min(layer, self.layers)) <= self.layer:
             return
         if self._first:
             first_layer, then = self._first
-            self.speed = (layer - first_layer) / self.layers * self.operations / (now - then)
+            self.speed = (
+                (layer - first_layer) / self.layers * self.operations / max(now - then, 1e-6)
+            )
         self.layer, self._first, self._latest = layer, self._first or (layer, now), now
 
     def seconds_left(self, now: float) -> float | None:
@@ -116,11 +119,26 @@ class Stage:
         return self.name + layer + ("" if left is None else f": {in_words(left)} left")
 
 
+class Progress(NamedTuple):
+    stage: str
+    share: float  # of the image's work that is done
+    words: str
+
+
 class ImageProgress:
     """One for each engine, which remembers the speed from image to image."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._speed = config, assumed_speed(config)
+        self._current: tuple[Stage, float, int, float] | None = None
+
+    def now(self) -> Progress | None:
+        if (current := self._current) is None:
+            return None
+        stage, began, calls_before, whole = current
+        stage.note(native.attention_calls() - calls_before, now := time.monotonic() - began)
+        left = stage.operations * (1 - stage.layer / stage.layers) + stage.later_operations
+        return Progress(stage.name, 1 - left / whole, stage.describe(now))
 
     @contextmanager
     def during(self, name: str, grid: tuple[int, int]) -> Iterator[None]:
@@ -128,15 +146,19 @@ class ImageProgress:
         config, patches = self._config, grid[0] * grid[1]
         vision = vision_operations(config, patches)
         prefill = prefill_operations(config, config.vision.image_tokens(grid))
-        if vision + prefill < _LEAST_OPERATIONS:
-            yield
-            return
         if name == "vision":
             stage = Stage(name, config.vision.layers, vision, prefill, self._speed)
         else:
             stage = Stage(name, config.language.layers, prefill, 0, self._speed)
         began, ended = time.monotonic(), threading.Event()
         arguments = stage, patches, native.attention_calls(), ended
+        self._current = stage, began, arguments[2], max(vision + prefill, 1)
+        if vision + prefill < _LEAST_OPERATIONS:
+            try:
+                yield
+            finally:
+                self._current = None
+            return
         watcher = threading.Thread(target=_watch, args=arguments, daemon=True)
         watcher.start()
         try:
@@ -145,6 +167,7 @@ class ImageProgress:
                 stage.speed if stage.layer else stage.operations / (time.monotonic() - began)
             )
         finally:
+            self._current = None
             ended.set()
             watcher.join()
 

@@ -55,6 +55,12 @@ class Scene:
         """What the language model receives: a token for each cell of the grid, in reading order."""
         return self._image_tokens[: math.prod(self.token_grid)]
 
+    @property
+    def nbytes(self) -> int:
+        """Of its arrays and its image."""
+        arrays = jax.tree.leaves((self._image_tokens, self._cache))
+        return sum(array.nbytes for array in arrays) + 4 * math.prod(self.image.size)
+
     def with_image_tokens(self, array: ArrayLike) -> "Scene":
         """A scene of the same image in which the language model receives these instead."""
         tokens, padded = np.array(array, np.float32), self._image_tokens

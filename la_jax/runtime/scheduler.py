@@ -43,6 +43,7 @@ log = logging.getLogger("la_jax.result")  # like the other remarks on an answer
 Tag = TypeVar("Tag")
 ResultOrError = Result | LaJaxError
 OnBoxes = Callable[[Result], object] | None  # gets the result so far, after each box or point
+OnScene = Callable[[Scene], object] | None  # gets the first image's scene, once it is encoded
 Rounds = Generator[list[Request], list[Result], Result]  # asks in rounds, and joins the results
 
 _TOO_LARGE = (
@@ -56,9 +57,9 @@ _LEAST_LEAD = 32  # how far the rest may get ahead of a long answer, whose succe
 class Handle(Future[Result]):
     """Unlike an executor's future, it can be cancelled while it runs."""
 
-    def __init__(self, on_boxes: OnBoxes) -> None:
+    def __init__(self, on_boxes: OnBoxes, on_scene: OnScene) -> None:
         super().__init__()
-        self.on_boxes, self.has_started = on_boxes, False
+        self.on_boxes, self.on_scene, self.has_started = on_boxes, on_scene, False
         # Until it is notified, `concurrent.futures.wait` takes a cancelled future for pending.
         self.add_done_callback(lambda me: me.cancelled() and me.set_running_or_notify_cancel())
 
@@ -124,9 +125,11 @@ class Scheduler:
         self._reads: dict[object, Future[Patches | Scene]] = {}  # of the next images
         self._scenes: dict[object, Scene] = {}  # of the latest image, for its other questions
 
-    def submit(self, request: Request | LaJaxError, on_boxes: OnBoxes = None) -> Handle:
+    def submit(
+        self, request: Request | LaJaxError, on_boxes: OnBoxes = None, on_scene: OnScene = None
+    ) -> Handle:
         """An error in place of a request that could not be made becomes its outcome."""
-        handle = Handle(on_boxes)
+        handle = Handle(on_boxes, on_scene)
         if isinstance(request, Request):
             self._arrivals.append(_Job(request, handle, handle.end))
         else:
@@ -286,6 +289,8 @@ class Scheduler:
                     job.timings = {"vision": 0.0, "prefill": 0.0, "decode": 0.0}
                     with self._failing(job):
                         scene = job.scene or scene or self._encode(job, first, tokens, device)
+                        if job.handle.on_scene and not job.request.view:
+                            job.handle.on_scene(scene)
                         yield job, self._prefill(job, scene, tokens)
 
         by_image = [
@@ -410,9 +415,11 @@ class BackgroundScheduler(Scheduler):
         self._lock, self._is_closing = threading.Lock(), False
         self._thread: threading.Thread | None = None
 
-    def submit(self, request: Request | LaJaxError, on_boxes: OnBoxes = None) -> Handle:
+    def submit(
+        self, request: Request | LaJaxError, on_boxes: OnBoxes = None, on_scene: OnScene = None
+    ) -> Handle:
         with self._lock:
-            handle = super().submit(request, on_boxes)
+            handle = super().submit(request, on_boxes, on_scene)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._work, name="la_jax", daemon=True)
                 self._thread.start()

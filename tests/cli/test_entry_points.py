@@ -25,7 +25,7 @@ def test_help_answers_without_jax(words):
         (["--version"], 0, __version__),
         (["detect", "--version"], 0, __version__),
         (["--help"], 0, "finetune"),
-        ([], 2, "detect, dataset, evaluate, finetune, convert, check"),
+        ([], 2, "detect, dataset, serve, evaluate, finetune, convert, check"),
         (["detetc"], 2, "invalid choice"),
     ],
 )

@@ -14,7 +14,7 @@ import la_jax
 from la_jax import evaluate
 from la_jax.data.images import find_files
 from la_jax.data.read import read_dataset, read_splits
-from tests.cli.owners import OWNERS, Coco, Yolo, forget_hidden_files, paint
+from tests.cli.owners import OWNERS, Coco, LabelMe, Yolo, forget_hidden_files, paint
 from tests.cli.scripted import BOX, NOTHING, listing
 from tests.cli.test_video import write_clip
 
@@ -335,3 +335,65 @@ def test_a_rotated_photo_is_copied_upright(label, owner):
     label(owner)
     sample = owner.samples()[8]
     assert sample.size == (200, 100) and sample.targets[0].box == pytest.approx((20, 20, 100, 100))
+
+
+def test_coco_entries_follow_their_images_when_names_pass_on(label):
+    label(owner := Coco()), owner.correct(2)
+    before = owner.state()
+    Path("mon").rename("archive"), Path("tue").rename("mon")
+    assert label(owner, inputs=["mon", "archive"]).counts == (2, 0, 4)
+    for number in 3, 2, 1, 0:
+        Path(f"archive/{number}.png").rename(f"archive/{number + 1}.png")
+    assert label(owner, inputs=["archive"]).counts == (0, 0, 4)
+    assert before.items() < owner.state().items() and len(owner.samples()) == 6
+
+
+def test_a_coco_file_without_a_history_is_not_tied_to_namesakes(label):
+    label(owner := Coco(), inputs=["tue"])
+    Path("labels.json").write_text(json.dumps(owner.load() | {"la_jax": None}))
+    Path("labels.json.history").unlink(), forget_hidden_files()
+    assert "--images" in label(owner, status=1).err
+    assert label(owner, "--images", "tue").counts == (4, 0, 0) and len(owner.state()) == 6
+
+
+def test_a_yolo_dataset_in_a_projects_own_folder_moves_nothing_else(label, command, monkeypatch):
+    Path("project").mkdir(), Path("mon").rename("project/test"), monkeypatch.chdir("project")
+    Path("environment.yml").write_text("name: mine")
+    for more in [], ["--restart"]:
+        assert command("--input", "test", *CLASSES, "--yolo", ".", *more).status == 0
+    assert len(listing("test")) == 4 and Path("environment.yml").read_text() == "name: mine"
+
+
+def test_inputs_that_labelme_reaches_by_a_link_are_no_copies(label, command):
+    Path("link").symlink_to("mon")
+    for more in [], ["--restart"]:
+        assert command("--input", "mon", *CLASSES, "--labelme", "link", *more).status == 0
+    assert len(list(Path("mon").glob("*.png"))) == len(read_dataset("mon")) == 4
+
+
+def test_a_datasets_own_copies_as_inputs_add_nothing_later(label):
+    write_clip("a.mp4", 2)
+    counts = [label(LabelMe(), inputs=[path]).counts for path in ("a.mp4", "set", "a.mp4")]
+    assert counts == [(2, 0, 0), (0, 0, 2), (0, 0, 2)]
+
+
+def test_converted_copies_and_frames_are_known_in_a_merge(label):
+    write_clip("a.mp4", 6), write_clip("b.mp4", 5), paint("mon/c.webp", 20)
+    label(LabelMe(), "--coco", "c.json", inputs=["mon", "a.mp4", "b.mp4"])
+    la_jax.write_dataset(read_dataset("set"), "ranked", "labelme", review_first=True)
+    counts = la_jax.write_dataset(map(read_dataset, ["c.json", "ranked"]), "all", "yolo", val=0.5)
+    sides = {
+        (name[0], name.split(".mp4")[0][-1]) for name in listing("all/images") if "mp4" in name
+    }
+    assert counts.images.total() == 16 and len(sides) == 2
+
+
+@pytest.mark.parametrize(
+    "format, place", [("labelme", "out"), ("coco", "out/annotations/instances_train.json")]
+)
+def test_a_converted_dataset_with_splits_grows(label, command, format, place):
+    label(Coco())
+    la_jax.write_dataset(read_dataset("labels.json"), "out", format, val=0.3)
+    said = command("--input", "mon", "tue", *CLASSES, f"--{format}", place).err
+    assert "2 added, 0 redone, 4 kept" in said
+    assert sum(len(find_files(each)) for each in read_splits("out").values()) == 6

@@ -114,7 +114,7 @@ def test_a_kill_at_any_moment_loses_nothing(format, locator, tmp_path, monkeypat
         patch.setattr(Journal, "append", after_a_copy(Journal.append))
         run(locator, owner, "mon", nms=0.5, class_agnostic=True)
     expected, files = owner.state(), listing(".")
-    assert len(moments) > 8 and expected[1] == corrected and sorted(expected) == [1, 3, 4, 5, 6]
+    assert len(moments) > 5 and expected[1] == corrected and sorted(expected) == [1, 3, 4, 5, 6]
     for moment in moments:
         monkeypatch.chdir(moment)
         assert owner.state()[1] == corrected

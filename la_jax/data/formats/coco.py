@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -27,6 +28,8 @@ from la_jax.files.digests import file_digest
 from la_jax.files.paths import found_from, seen_from
 from la_jax.prompts import label_key
 from la_jax.runs.history import SUFFIX, History, facts_of, rows_of
+
+log = logging.getLogger("la_jax.data")
 
 OURS = "la_jax"  # the key under which the file carries its own history
 
@@ -404,12 +407,14 @@ class CocoWriter(DocumentWriter):
         folder = path.parent if is_file else Path()
         self.images, self._copies = copies or folder, bool(copies)
         self._ways: dict[Path, str] = {}
+        self._has_followed = False
         super().__init__(path, folder, history_file(path) if is_file else None, classes, restart)
 
-    def find_images(self, inputs: Path | None) -> None:
-        """`inputs` is the folder that holds all the input images, unless they are all frames."""
+    def find_images(self, inputs: Path | None, given: Path | None) -> None:
+        """`inputs` holds all the input images, unless they are all frames. `given` is --images."""
         way, usual = self.history.facts.get("images"), images_folder(self.path)
         stated = [found_from(self.folder, way)] if isinstance(way, str) else []
+        stated = [given] if given else stated
         near = [inputs.resolve(), *inputs.resolve().parents] if inputs else []
         below = (sorted(folder.glob("[!.]*/"))[:50] for folder in (self.folder, *near[:1]))
         options = [*stated, usual, *near, self.folder, *itertools.chain(*below)]
@@ -417,16 +422,40 @@ class CocoWriter(DocumentWriter):
         tried = names[:: len(names) // _TRIED + 1]
         scores = {
             folder: sum(self._fits(name, folder / name, folder in stated) for name in tried)
-            for folder in dict.fromkeys(options)
+            for folder in dict.fromkeys(stated if given else options)
         }
         best = max(scores, key=scores.__getitem__)
+        if (
+            scores[best]
+            and best not in stated
+            and not any(r.image for r in self.history.rows.values())
+        ):
+            best = self._guess([f for f in scores if scores[f] == scores[best]], tried)
         self.images = (best if scores[best] else [*stated, inputs or self.folder][0]).resolve()
         # A folder that a tool laid out holds its own images.
         is_laid_out = usual != self.path.parent or self.path.name == "_annotations.coco.json"
         has_own = is_laid_out and self.images == usual.resolve() and scores[best] > 0
         self._copies = self.history.facts.setdefault("copies", has_own) is True
         self.history.facts["images"] = seen_from(self.folder, self.images)
-        self._is_outdated |= bool(stated and scores[best]) and self.images != stated[0].resolve()
+        self._is_outdated |= bool(way and scores[best]) and self.history.facts["images"] != way
+
+    def _guess(self, folders: list[Path], names: list[str]) -> Path:
+        """One camera gives the same names and sizes every day."""
+        counts = {f: sum(os.path.isfile(f / name) for name in self.entries) for f in folders}  # noqa: PTH113
+        first, *others = (f for f in folders if counts[f] == max(counts.values()))
+        for other in others:
+            pairs = ((first / name, other / name) for name in names)
+            if any(
+                file_digest(a) != file_digest(b) for a, b in pairs if a.is_file() and b.is_file()
+            ):
+                raise DatasetError(
+                    f"The images of {self.path} may be those in {first} or those in {other}: "
+                    "give their folder with --images."
+                )
+        log.warning(
+            "Taking the images of %s to be those in %s, by their names and sizes.", self.path, first
+        )
+        return first
 
     def _fits(self, name: str, file: Path, is_stated: bool) -> bool:
         """Whether the file is that entry's image, and not another of the same name."""
@@ -507,6 +536,9 @@ class CocoWriter(DocumentWriter):
         if self._exists:
             self._parse()
             self.history = read_history(self.path, self._file)
+            for other in self.folder.glob(f"instances_*.json{SUFFIX}"):  # the other splits
+                if self.path.name.startswith("instances_") and other != self.history.path:
+                    self._elsewhere |= {row.image for row in History(other).read().rows.values()}
             marked = (str(c.get("name")) for c in self._file["categories"] if c.get("unasked"))
             if made_up := list(dict.fromkeys([*self.history.facts.get("made_up", ()), *marked])):
                 self.history.facts["made_up"] = made_up
@@ -645,21 +677,41 @@ class CocoWriter(DocumentWriter):
         frames = self.folder / f"{self.path.stem}-frames"
         return file_name if self._copies else self._way_to(frames) + file_name
 
-    def _found_again(self, name: str, image: NewImage) -> str:
-        """An entry follows its image if that has been moved or renamed."""
-        new, row = self._name_in_place(image), self.history.rows[name]
-        if not new or new in self.entries or row.copy or os.path.lexists(self.file_of(name)):
-            return name
-        if not self._holds(image.path.parent) or self._present_status() != self._status:
-            return name
-        self.entries[new] = self.entries.pop(name)
-        self.entries[new].pop("exact_file_name", None)
-        self.entries[new] |= _named(new)
-        del self.history.rows[name]
-        self.history.add(row._replace(name=new, source=image.path.name))
-        self._claimed.add(new)
-        self._is_outdated = True
-        return new
+    def _follow_moves(self, image: NewImage) -> None:
+        """Entries follow images that were moved or renamed: all at once, since names may swap."""
+        rows = self.history.rows
+        row = rows.get(self._name_in_place(image) or "")
+        is_suspect = (
+            row.image not in ("", image.key) if row else image.key in self._rows_by_image[1]
+        )
+        if self._has_followed or not is_suspect or self._present_status() != self._status:
+            return
+        self._has_followed = True
+        keys = {name: each.key for each in self.offers() if (name := self._name_in_place(each))}
+        free = defaultdict(list)
+        for name, key in keys.items():
+            if not (name in rows and rows[name].image == key):
+                free[key].append(name)
+        moves: dict[str, str] = {}
+        for name in self.entries:
+            if (row := rows.get(name)) and not row.copy and free[row.image]:
+                is_gone = (
+                    keys[name] != row.image if name in keys else not self.file_of(name).exists()
+                )
+                moves |= {name: free[row.image].pop(0)} if is_gone else {}
+        while blocked := [
+            k for k, new in moves.items() if new in self.entries and new not in moves
+        ]:
+            moves = {old: new for old, new in moves.items() if old not in blocked}
+        moved = [(new, self.entries.pop(old), rows.pop(old)) for old, new in moves.items()]
+        for name, entry, row in moved:
+            entry.pop("exact_file_name", None)
+            entry |= _named(name)
+            self.entries[name] = entry
+            self._keep_out(name)
+            self.history.add(row._replace(name=name, source=name.rpartition("/")[2]))
+        self._is_outdated |= bool(moves)
+        vars(self).pop("_rows_by_image", None)
 
 
 def _content_of(record: Record) -> Record:

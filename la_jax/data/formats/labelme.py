@@ -6,14 +6,13 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from la_jax.data import fields
 from la_jax.data.classes import AnnotatedImage, as_names, class_dataset, given_names
-from la_jax.data.context import ROTATED, ReadContext
+from la_jax.data.context import ROTATED, ReadContext, is_split_name
 from la_jax.data.dataset import Box, Dataset, Target
 from la_jax.data.fields import Invalid, Record
 from la_jax.data.images import Finder
@@ -53,7 +52,11 @@ def read_labelme(context: ReadContext) -> Dataset:
 
 def _read(folder: Path, names: Iterable[str], context: ReadContext) -> Dataset:
     context.drawn_upright = True
-    context.read_history(folder / history.NAME)
+    top, prefix = folder, ""
+    if is_split_name(folder.name) and not (folder / history.NAME).exists():
+        top, prefix = folder.parent, f"{folder.name}/"
+    rows = context.read_history(top / history.NAME).rows
+    context.rows = {k.removeprefix(prefix): row for k, row in rows.items() if k.startswith(prefix)}
     finder, images = Finder(context.images or folder), []
     for name in names:
         with context.left_out.at(name):
@@ -73,7 +76,7 @@ def _read(folder: Path, names: Iterable[str], context: ReadContext) -> Dataset:
             ):
                 image.path = _unpacked(data)
             images.append(image)
-    listed = _classes_in(folder)
+    listed = _classes_in(folder) or _classes_in(top)
     classes = given_names(context) or (as_names(listed, folder / CLASSES) if listed else None)
     return class_dataset(images, classes, context.images or folder, context)
 
@@ -183,17 +186,19 @@ class LabelMeWriter(Writer):
 
     def _clear(self) -> None:
         self.entries, self.declared, self._has_list = {}, [], False
+        self._has_splits, self._ways = False, dict[Path, Path | None]()
 
     def _load(self) -> None:
         self.history.read()
         used: dict[str, None] = {}
         for name, image, document in self._label_files():
-            if os.path.lexists(self._whole + image) or image not in self.history.rows:
+            if os.path.lexists(f"{self.folder}/{image}") or image not in self.history.rows:
                 self.entries[image] = name
             shapes = (each for each in document.get("shapes", ()) if isinstance(each, dict))
             used |= dict.fromkeys(str(shape.get("label")) for shape in shapes)
         listed = _classes_in(self.folder)
         self._has_list = bool(listed)
+        self._has_splits = any(name.startswith("train/") for name in self.entries)
         known = {*map(label_key, listed), *map(label_key, _NO_CLASSES)}
         self.declared = [*listed, *(name for name in used if label_key(name) not in known)]
 
@@ -222,20 +227,22 @@ class LabelMeWriter(Writer):
     def _name_in_place(self, image: NewImage) -> str | None:
         if image.frame is not None or image.is_altered or image.path.suffix.lower() not in _SHOWN:
             return None
-        if not (whole := os.path.abspath(path := image.path)).startswith(self._whole):  # noqa: PTH100
+        if (path := image.path).parent not in self._ways:  # the folder may be given by a link
+            whole = Path(os.path.abspath(path.parent))  # noqa: PTH100
+            same = (
+                each for each in (whole, *whole.parents) if each.resolve() == self.folder.resolve()
+            )
+            self._ways[path.parent] = next((whole.relative_to(each) for each in same), None)
+        if (way := self._ways[path.parent]) is None:
             return None
-        name = whole.removeprefix(self._whole).replace(os.sep, "/")
+        name = (way / path.name).as_posix()
         is_anothers = name not in self.entries and os.path.lexists(path.with_suffix(".json"))
         return None if is_anothers and (self._has_begun or not self._backup_reason) else name
 
-    @cached_property
-    def _whole(self) -> str:
-        return os.path.abspath(self.folder).rstrip(os.sep) + os.sep  # noqa: PTH100
-
     def _name_of_copy(self, image: NewImage, file_name: str, content: Any) -> str | None:
-        return (
-            None if os.path.lexists((self.folder / file_name).with_suffix(".json")) else file_name
-        )
+        split = image.split or ("train" if self._has_splits else "")
+        name = f"{split}/{file_name}".lstrip("/")
+        return None if os.path.lexists((self.folder / name).with_suffix(".json")) else name
 
     def _write(self, name: str, content: Any, image: NewImage) -> None:
         if name in self.entries and self.content(name) == content:

@@ -253,7 +253,8 @@ def split_places(config: Record, path: Path) -> tuple[dict[str, list[str]], list
     if not isinstance(stated, str):
         raise DatasetError(f"In {path}, path is not a path: mend it.")
     stated = stated.replace("\\", "/")
-    return splits, [home / stated, home, home.parent / stated]
+    own = [home] if (home / history.NAME).exists() else []  # `path` may name another copy
+    return splits, [*own, home / stated, home, home.parent / stated]
 
 
 def _split_images(config: Record, context: ReadContext) -> tuple[list[Path], Path]:
@@ -354,7 +355,8 @@ class YoloWriter(Writer):
     """An image is known by its file name, in whichever split it is."""
 
     def __init__(self, folder: Path, classes: Sequence[str], restart: bool = False) -> None:
-        others = sorted(path for path in folder.glob("[!.]*.y*ml") if path.suffix in YAML_SUFFIXES)
+        found = (path for path in folder.glob("[!.]*.y*ml") if path.suffix in YAML_SUFFIXES)
+        others = [path for path in found if re.search(rb"(?m)^names\s*:", path.read_bytes())]
         is_named_otherwise = len(others) == 1 and not (folder / "data.yaml").exists()
         self.config = others[0] if is_named_otherwise else folder / "data.yaml"
         super().__init__(folder, folder, folder / history.NAME, classes, restart)
@@ -530,10 +532,24 @@ class YoloWriter(Writer):
             self._write_text(self.config, text)
 
     def _parts(self) -> Iterable[Path]:
-        own = "images", "labels", "train", "val", "valid", "test", "train.txt", "val.txt"
-        is_dataset = self.config.exists() or (self.folder / "labels").exists()
-        names = (*own, self.config.name, history.NAME) if is_dataset else ()
-        return [self.folder / name for name in names]
+        """The folder may be a whole project's, so only what has the dataset's layout."""
+        if not (self.config.exists() or (self.folder / "labels").exists()):
+            return []
+        text = read_text(self.config) if self.config.exists() else ""
+        folders = [self.folder / "images", self.folder / "labels"]
+        folders += [p.parent for p in self.folder.glob("*/labels/") if is_split_name(p.parent.name)]
+        inputs = {
+            above
+            for folder in {path.parent for path in self.inputs}
+            for above in (folder.resolve(), *folder.resolve().parents)
+        }
+        lists = [
+            path
+            for path in self.folder.glob("*.txt")
+            if is_split_name(path.stem) and path.name in text
+        ]
+        kept = (folder for folder in folders if folder.resolve() not in inputs)
+        return [*kept, *lists, self.config, self.folder / history.NAME]
 
 
 def labels_file(image: Path) -> Path:
