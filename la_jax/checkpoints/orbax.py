@@ -2,8 +2,10 @@
 
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cache
 from importlib import import_module
 from pathlib import Path, PureWindowsPath
 from types import ModuleType
@@ -39,9 +41,22 @@ def quiet_orbax() -> Iterator[ModuleType]:
             raise CheckpointError(
                 f"Orbax checkpoints need the orbax-checkpoint package: {install_extra('train')}."
             ) from error
+        _silence_late_writes()
         yield module
     finally:
         logging.root.removeHandler(placeholder)
+
+
+@cache
+def _silence_late_writes() -> None:
+    """After one write has failed, each of the others reports to an event loop that has closed."""
+    earlier = sys.unraisablehook
+
+    def hook(report: Any) -> None:
+        if (report.exc_type, str(report.exc_value)) != (RuntimeError, "Event loop is closed"):
+            earlier(report)
+
+    sys.unraisablehook = hook
 
 
 def read_marker(path: Path, kind: str, newest: int) -> Fields:

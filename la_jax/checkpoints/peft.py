@@ -36,9 +36,12 @@ _UNSUPPORTED = (
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
 # The other initializations, such as PiSSA and LoftQ, also change the base's weights.
-_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 
 WRAPPER = "base_model.model."  # what PEFT puts before the names of the model that it wraps
+
+# What torch.compile, DDP, FSDP and activation checkpointing put into names.
+_TOOLING = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_(orig_mod|\w+_wrapped_module)\.")
 
 Halves = dict[str, dict[str, Tensor]]  # by module, and then by MODULE.lora_A or MODULE.lora_B
 
@@ -161,7 +164,7 @@ def split_adapters(stored: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Hal
     whole: dict[str, Tensor] = {}
     halves: Halves = {}
     for wrapped, tensor in stored.items():
-        name = wrapped.replace(WRAPPER, "").replace(".base_layer.", ".")
+        name = _TOOLING.sub("", wrapped).replace(WRAPPER, "").replace(".base_layer.", ".")
         if parts := _HALF.fullmatch(name):
             halves.setdefault(parts["module"], {})[f"{parts['module']}.lora_{parts['half']}"] = (
                 tensor

@@ -40,7 +40,7 @@ def run(command: Callable[[], int | None], quiet: bool = False, also_on: Iterabl
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     with (
         _messages_on_stderr(quiet),
-        collecting_garbage_after(20_000),  # importing and tracing make little of it
+        collecting_garbage_after(100_000),  # importing, tracing and datasets make little of it
         signals.interruptible(signal.SIGINT, *also_on),
     ):
         try:

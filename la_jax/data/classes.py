@@ -12,9 +12,9 @@ from la_jax.data.fields import Invalid, listed
 from la_jax.data.text_files import (
     YAML_SUFFIXES,
     document_of,
+    parse_records,
     parse_yaml,
     read_lines,
-    read_records,
     read_text,
 )
 from la_jax.errors import DatasetError
@@ -62,15 +62,22 @@ def _candidates(annotations: Path, folders: Iterable[Path]) -> Iterator[list[Pat
 
 
 def _read_names(path: Path) -> Names:
-    if path.suffix.lower() in YAML_SUFFIXES:
-        content = parse_yaml(read_text(path), path)
-    elif path.suffix.lower() == ".json":
-        records = read_records(path)
+    if path.suffix.lower() in (*YAML_SUFFIXES, ".json"):
+        return names_in(read_text(path), path)
+    return as_names([line for line in read_lines(path) if line], path)
+
+
+def names_in(text: str, path: Path) -> Names:
+    """Of JSON or YAML: the names alone, a data.yaml, a model's configuration or a COCO file."""
+    if path.suffix.lower() == ".json":
+        records = parse_records(text, path)
         content = document_of(records) or [value for _, value in records]
     else:
-        content = [line for line in read_lines(path) if line]
+        content = parse_yaml(text, path)
     if isinstance(content, dict):
-        content = content.get("id2label") or content.get("names") or content
+        content = next(filter(None, map(content.get, ("id2label", "names", "categories"))), content)
+    if isinstance(content, list) and all(isinstance(each, dict) for each in content):
+        content = {each.get("id", at): each.get("name") for at, each in enumerate(content)}
     return as_names(content, path)
 
 

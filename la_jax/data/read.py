@@ -8,16 +8,20 @@ from operator import sub
 from os import PathLike
 from typing import Any
 
+import numpy as np
+
 from la_jax import demo
 from la_jax.data.context import ReadContext
-from la_jax.data.dataset import Dataset, Orientation, Sample, boxes_digest
+from la_jax.data.dataset import Dataset, Orientation, Sample, Target, boxes_digest
 from la_jax.data.fields import BoxFormat, Findings
 from la_jax.data.formats import read_any
 from la_jax.data.formats.chat import as_phrases
-from la_jax.data.images import fits, fits_only_swapped, settle_orientation
+from la_jax.data.images import find_files, fits, fits_only_swapped, read_header, settle_orientation
 from la_jax.errors import DatasetError
 
 log = logging.getLogger("la_jax.data")
+
+_EDGE = 1.03  # of a side: people draw a little past it
 
 MODEL_LABELLED = "Labels that are still model-labelled show only agreement with that model"
 
@@ -74,6 +78,7 @@ def _read(
     _refuse_if_unusable(dataset, context)
     if dataset.is_chat and not context.keep_conversations:
         dataset = as_phrases(dataset, context)
+    dataset = _in_pixels(dataset, context)
     dataset = settle_orientation(dataset, context.orientation, context.drawn_upright)
     dataset = _with_history(dataset, context)
     dataset = _merge_groups(dataset, context.notes)
@@ -121,6 +126,45 @@ def _refuse_if_unusable(dataset: Dataset, context: ReadContext) -> None:
         )
     if context.split and "split" not in context.used:
         raise DatasetError(f"{context.path} has no splits: leave out --split.")
+
+
+def _in_pixels(dataset: Dataset, context: ReadContext) -> Dataset:
+    """No dataset has all its objects in the first pixel, so such boxes are fractions."""
+    samples = [sample for sample in dataset.samples if not sample.in_thousandths]
+    boxes = (target.box for sample in samples for target in sample.targets)
+    if not (first := next(boxes, None)) or max(first) > 2:
+        return dataset
+    x1, y1, x2, y2 = np.array([first, *boxes]).T
+    starts, sides = np.stack([x1, y1]), np.stack([x2 - x1, y2 - y1])
+    if max(starts.max(), sides.max()) > 1 or not sides.any() or not (sides % 1).any():
+        return dataset
+    # As YOLO has them, if they fit in the image only so.
+    are_centres = (starts + sides).max() > _EDGE and (
+        abs(starts - 0.5) + sides / 2
+    ).max() < _EDGE - 0.5
+    how = "centres and sizes, in fractions" if are_centres else "fractions"
+    context.notes.add(f"Boxes are read as {how} of their images' sides", context.path.name)
+    files = find_files(dataset)
+
+    def scaled(sample: Sample) -> Sample:
+        header = read_header(files[sample.file_name]) if sample.file_name in files else None
+        if sample.in_thousandths or not (size := sample.size or (header and header.upright)):
+            return sample
+
+        def in_pixels(target: Target) -> Target:
+            box = np.reshape(target.box, (2, 2))
+            a, b, c, d = (
+                ((box - are_centres * (box[1] - box[0]) / 2) * size).round(6).ravel().tolist()
+            )
+            area = target.area and target.area * (size[0] * size[1] if target.area <= 1 else 1)
+            return replace(
+                target, box=(a, b, c, d), area=area, as_written=target.as_written or target.box
+            )
+
+        truth = {label: tuple(map(in_pixels, found)) for label, found in sample.truth.items()}
+        return replace(sample, truth=truth)
+
+    return replace(dataset, samples=tuple(map(scaled, dataset.samples)))
 
 
 def _with_history(dataset: Dataset, context: ReadContext) -> Dataset:

@@ -48,8 +48,11 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_records(path: Path) -> Records:
+    return parse_records(read_text(path), path)
+
+
+def parse_records(text: str, path: Path) -> Records:
     """The file's JSON values, one after the other; or the items, if it is one list."""
-    text = read_text(path)
     decoder = json.JSONDecoder(strict=False)
     records: Records = []
     line, start, end = 1, 0, 0
@@ -92,6 +95,25 @@ def parse_yaml(text: str, path: Path) -> Any:
 
     class Loader(yaml.BaseLoader):
         """Builds only text, lists and mappings, so a class named `no` or `007` keeps its name."""
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            """Counts the text as it is with every alias written out."""
+            before, is_alias = self.written, self.check_event(yaml.AliasEvent)
+            node: Any = super().compose_node(parent, index)
+            if is_alias:
+                self.written += sizes.get(node, MAX_YAML_CHARACTERS)  # or it holds itself
+            else:
+                self.written += 1 + (len(node.value) if isinstance(node.value, str) else 0)
+                sizes[node] = self.written - before
+            if self.written > 2 * MAX_YAML_CHARACTERS:
+                raise DatasetError(
+                    f"{path} has over 2 MiB of YAML with its aliases: write it plainly."
+                )
+            return node
+
+        written = 0
+
+    sizes: dict[yaml.Node, int] = {}
 
     def refuse_tag(loader: yaml.BaseLoader, suffix: str, node: yaml.Node) -> NoReturn:
         raise yaml.MarkedYAMLError(problem=f"{node.tag} is never run", problem_mark=node.start_mark)

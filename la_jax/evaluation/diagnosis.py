@@ -23,6 +23,7 @@ from la_jax.evaluation.scorers.matching import (
     claim,
     claim_points,
     f1,
+    in_blocks,
     overlaps,
     ratio,
     xywh,
@@ -139,12 +140,19 @@ def _judge_boxes(cells: Cells) -> Judgement:
     boxes = [(box, at) for at, (_, cell) in enumerate(cells) for box in cell.predictions]
     boxes.sort(key=lambda pair: -pair[0].confidence)
     targets = [(target, at) for at, (_, cell) in enumerate(cells) for target in cell.targets]
-    verdicts, aims = _box_verdicts(
-        overlaps([box for box, _ in boxes], [target for target, _ in targets]),
-        same_label=np.equal.outer([at for _, at in boxes], [at for _, at in targets]),
-        crowd=np.array([target.crowd for target, _ in targets], bool),
-        exhaustive=np.array([cells[at][1].exhaustive for _, at in boxes], bool),
-    )
+    objects, labels = [target for target, _ in targets], np.array([at for _, at in targets])
+    crowd, taken = np.array([target.crowd for target in objects], bool), dict[int, set[int]]()
+    verdicts, aims = [], []
+    for rows in in_blocks(len(boxes), len(objects)):
+        block = _box_verdicts(
+            overlaps([box for box, _ in boxes[rows]], objects),
+            same_label=np.equal.outer([at for _, at in boxes[rows]], labels),
+            crowd=crowd,
+            exhaustive=np.array([cells[at][1].exhaustive for _, at in boxes[rows]], bool),
+            taken=taken,
+        )
+        verdicts += block[0]
+        aims += block[1]
     predictions = [
         JudgedPrediction(box, cells[at][0], verdict, aim)
         for (box, at), verdict, aim in zip(boxes, verdicts, aims, strict=True)
@@ -153,13 +161,17 @@ def _judge_boxes(cells: Cells) -> Judgement:
 
 
 def _box_verdicts(
-    overlap: np.ndarray, same_label: np.ndarray, crowd: np.ndarray, exhaustive: np.ndarray
+    overlap: np.ndarray,
+    same_label: np.ndarray,
+    crowd: np.ndarray,
+    exhaustive: np.ndarray,
+    taken: dict[int, set[int]],
 ) -> tuple[list[str], list[int]]:
     """Each box's verdict, and the object that it was aimed at. Rows are boxes."""
     own, other = overlap * (same_label & ~crowd), overlap * (~same_label & ~crowd)
     best_own, best_other = own.max(axis=1, initial=0), other.max(axis=1, initial=0)
     in_crowd = (overlap * (same_label & crowd)).max(axis=1, initial=0) >= FOREGROUND_IOU
-    claims = claim(own, [FOREGROUND_IOU], later_wins=False)[:, 0]
+    claims = claim(own, [FOREGROUND_IOU], later_wins=False, taken=taken)[:, 0]
     tests = [
         claims >= 0,
         in_crowd | ~exhaustive,

@@ -46,6 +46,7 @@ CONFUSED_PAIRS = 10
 SIDE = 400  # units of a drawing's longer side
 PIXELS = 640  # of its image's
 ANSWER_LETTERS = 4000
+_MOST_LABELS = 500  # that are tried on one image, which has room for fewer
 _LABEL_LETTERS = 40
 _LETTER, _LINE = 6.3, 14  # the width and height that a label's text is fitted to
 _UNREMARKABLE = ("found", "nearly", "right")
@@ -249,7 +250,9 @@ class Label(NamedTuple):
 def labelled(marks: Sequence[Mark], image: Backdrop) -> list[tuple[Mark, Label | None]]:
     """Each label in a free place near its mark, mistakes first. One with none is only a tooltip."""
     labels: dict[int, Label] = {}
-    for at in sorted(range(len(marks)), key=lambda at: marks[at].verdict in _UNREMARKABLE):
+    for at in sorted(range(len(marks)), key=lambda at: marks[at].verdict in _UNREMARKABLE)[
+        :_MOST_LABELS
+    ]:
         for label in _places(marks[at], image):
             if not any(map(label.overlaps, labels.values())):
                 labels[at] = label

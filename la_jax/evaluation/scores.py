@@ -12,6 +12,7 @@ from la_jax.data.dataset import BOX_TASKS, POINT_TASKS, Dataset, Sample, Task
 from la_jax.evaluation.outcomes import Outcome
 from la_jax.evaluation.scorers import coco, paper
 from la_jax.evaluation.scorers.matching import (
+    COCO_LIMIT,
     Cell,
     Matches,
     Metrics,
@@ -116,7 +117,7 @@ class Scores:
     def capped(self) -> dict[str, list[int]]:
         """Each limit on predictions that cost a scorer a right box, with the samples where."""
         cells = [cell for n, each in self.box_cells.items() if n is not None for cell in each]
-        most = paper.COCO_LIMIT
+        most = COCO_LIMIT
         dense = (cell for cell in cells if len(cell.predictions) > most)
         found = {
             f"COCO's rules take only {most} predictions of a class in an image": sorted(

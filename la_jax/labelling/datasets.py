@@ -19,7 +19,7 @@ from la_jax.labelling.plan import Plan
 from la_jax.labelling.questions import Record, labels_of
 from la_jax.labelling.store import Store
 from la_jax.labelling.upgrade import add_history
-from la_jax.processing.frames import frame_name, is_video
+from la_jax.processing.frames import frame_name
 from la_jax.processing.images import Frame
 from la_jax.runs import signals
 
@@ -130,7 +130,7 @@ class Datasets:
         sources = self._plan.sources
         if sources.arriving and Path(sources.root).is_relative_to(Path.cwd()):
             return Path.cwd()  # the paths to come are likely to be anywhere below it
-        if all(is_video(source.path) for source in sources):
+        if all(source.is_video for source in sources):
             return None
         return Path(os.path.realpath(sources.root))
 

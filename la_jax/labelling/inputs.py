@@ -17,8 +17,9 @@ from la_jax import demo
 from la_jax.errors import ImageError, OptionError
 from la_jax.feeds import polled
 from la_jax.processing.folders import find_images
-from la_jax.processing.frames import frames_of, is_video
+from la_jax.processing.frames import frames_of
 from la_jax.processing.images import Frame, read_image
+from la_jax.processing.video import is_video
 
 _PATHS_AHEAD = 4096
 _LIST_SECONDS = 1  # a list that ends sooner is checked as a whole, before the model loads
@@ -28,6 +29,7 @@ class InputFile(NamedTuple):
     path: Path
     name: str  # relative to the folder that holds all the inputs
     is_named: bool  # given outright, and not found in a folder
+    is_video: bool
 
 
 class InputFiles(list[InputFile]):
@@ -68,7 +70,9 @@ class InputFiles(list[InputFile]):
         named, names = set(inputs), relative_to(root, paths)
         for name, path in zip(names, paths, strict=True):
             if self._known.setdefault(name, len(self)) == len(self):
-                self.append(InputFile(path, name, path in named))
+                self.append(
+                    InputFile(path, name, is_named := path in named, is_named and is_video(path))
+                )
         return [self._known[name] for name in names]
 
 
@@ -79,7 +83,7 @@ class Reading:
     allow_truncated: bool = False
 
     def has_frames(self, source: InputFile) -> bool:
-        return self.all_frames or is_video(source.path)
+        return self.all_frames or source.is_video
 
     def frames(
         self, source: InputFile, wanted: Callable[[int], bool] = lambda _: True

@@ -24,9 +24,9 @@ from la_jax.labelling.outputs import Outputs, Summary
 from la_jax.labelling.plan import Plan, check_distinct, drawing_places, split_options
 from la_jax.labelling.questions import Questions, Record, Words, warn_of_lists
 from la_jax.labelling.store import Store, is_of_other_code, journal_version, parts_of
-from la_jax.processing.frames import frame_count, is_video
 from la_jax.processing.images import Frame
 from la_jax.processing.tiles import Tiling
+from la_jax.processing.video import frame_count
 from la_jax.prompts import Prompt, Query
 from la_jax.result import Result
 from la_jax.runs import signals
@@ -292,7 +292,7 @@ class Job:
                 has_gaps = source in outputs.failures or source in outputs.needless
                 if not (has_gaps or store.is_finished(source)):
                     store.add(source, None, ends=True)
-                if is_video(plan.sources[source].path):
+                if plan.sources[source].is_video:
                     outputs.end_video(source)
             elif task.kind == "needless":
                 outputs.pass_over(source, task.number, task.frame)
@@ -417,7 +417,7 @@ class Job:
                 continue
             if not reading.has_frames(source):
                 total += 1
-            elif is_video(source.path) and (count := frame_count(source.path)):
+            elif source.is_video and (count := frame_count(source.path)):
                 total += len(range(0, count, reading.every)) - len(self.store.frames(index))
             else:
                 return None

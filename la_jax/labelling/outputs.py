@@ -26,8 +26,8 @@ from la_jax.labelling.datasets import Datasets
 from la_jax.labelling.plan import Plan
 from la_jax.labelling.questions import Record, filtered
 from la_jax.labelling.store import Store
-from la_jax.processing.frames import is_video, write_video
 from la_jax.processing.images import Frame
+from la_jax.processing.video import has_video_suffix, write_video
 from la_jax.runs.journal import Journal, read_journal
 from la_jax.runs.ledger import Ledger, same_origin
 
@@ -124,7 +124,7 @@ class Outputs:
         if self._datasets.lack_pixels(source, number):
             return True
         drawings = self._drawings
-        if drawings is None or is_video(self._plan.sources[source].path):
+        if drawings is None or self._plan.sources[source].is_video:
             return False
         has_pages = self._plan.reading.has_frames(self._plan.sources[source])
         page = self._store.record(source, number).get("frame") if has_pages else None
@@ -155,7 +155,7 @@ class Outputs:
         if self._stream:
             self._stream.write(record)
         if "error" not in record:
-            if frame and self._drawings and not is_video(self._plan.sources[source].path):
+            if frame and self._drawings and not self._plan.sources[source].is_video:
                 note = self._note_of(source, self._drawings.folder)
                 self._drawings.write_image(source, frame, record, note)
             self._datasets.put(source, record, frame)
@@ -232,14 +232,17 @@ class Stream:
     """Stdout, a pipe or a device. It gets every line once and in order."""
 
     def __init__(self, path: Path | None) -> None:
-        self._journal = path and Journal(path)
+        self._journal, self._is_terminal = path and Journal(path), sys.stdout.isatty()
 
     def write(self, record: Record) -> None:
         if self._journal:
             self._journal.append(_line(record))
             return
         try:
-            tqdm.write(_line(record), sys.stdout, end="")
+            if self._is_terminal:  # where a bar may be
+                tqdm.write(_line(record), sys.stdout, end="")
+            else:
+                sys.stdout.write(_line(record))
             sys.stdout.flush()
         except BrokenPipeError:
             raise
@@ -309,7 +312,9 @@ class Drawings:
         """A page gets its number. All of a video's frames are in one file."""
         path = self._paths[source]
         return (
-            path if frame is None or is_video(path) else path.with_stem(f"{path.stem}-{frame:06}")
+            path
+            if frame is None or has_video_suffix(path)
+            else path.with_stem(f"{path.stem}-{frame:06}")
         )
 
     def lacks(self, source: int, frame: int | None, note: str) -> bool:

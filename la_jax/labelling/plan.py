@@ -17,8 +17,8 @@ from la_jax.labelling.inputs import InputFile, InputFiles, Reading
 from la_jax.labelling.questions import Questions
 from la_jax.processing import visual_prompts
 from la_jax.processing.folders import SUFFIXES
-from la_jax.processing.frames import WRITTEN_SUFFIXES, is_video
 from la_jax.processing.tiles import Tiling
+from la_jax.processing.video import WRITTEN_SUFFIXES, has_video_suffix
 from la_jax.runs import history
 
 FIGURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg", ".html")
@@ -52,7 +52,7 @@ class Plan:
     @property
     def resumable(self) -> list[Path]:
         """The outputs that a journal is kept beside."""
-        video = itertools.islice(filter(is_video, self.annotated), 1)
+        video = itertools.islice(filter(has_video_suffix, self.annotated), 1)
         main_files = itertools.starmap(_main_file, self.datasets.items())
         paths = filter(None, (self.output, *main_files, *video))
         return [path for path in paths if not is_stream(path)]
@@ -145,16 +145,16 @@ def drawing_places(given: str, sources: list[InputFile]) -> tuple[Path, list[Pat
     target = Path(given)
     if not (given.endswith(("/", os.sep)) or target.is_dir()):
         if len(sources) == 1 and sources[0].is_named:
-            if is_video(sources[0].path) and target.suffix.lower() not in WRITTEN_SUFFIXES:
+            if sources[0].is_video and target.suffix.lower() not in WRITTEN_SUFFIXES:
                 raise OptionError(
                     f"--annotated {given} is not the name of a video: end it in .mp4."
                 )
-            if is_video(target) and not is_video(sources[0].path):
+            if has_video_suffix(target) and not sources[0].is_video:
                 raise OptionError(
                     f"--annotated {given} names a video, but the input is none: use .png."
                 )
             return target.parent, [target]
-        if target.suffix.lower() in SUFFIXES or is_video(target) or target.exists():
+        if target.suffix.lower() in SUFFIXES or has_video_suffix(target) or target.exists():
             raise OptionError(f"--annotated {given} is one file: give a folder for several inputs.")
     return target, _drawing_paths(target, sources)
 
@@ -164,19 +164,19 @@ def _drawing_paths(folder: Path, sources: Sequence[InputFile]) -> list[Path]:
     paths, used = [], set()
     for source in sources:
         # Folded, because many file systems take a.png and A.png for the same file.
-        free = next(option for option in _names(source.name) if option.casefold() not in used)
+        free = next(option for option in _names(source) if option.casefold() not in used)
         used.add(free.casefold())
         paths.append(folder / free)
     return paths
 
 
-def _names(name: str) -> Iterator[str]:
+def _names(source: InputFile) -> Iterator[str]:
     """Best first. Videos become MP4s, and all images but JPEGs become PNGs."""
-    suffix = Path(name).suffix
-    if suffix.lower() in (".jpg", ".jpeg", ".png", ".mp4"):
+    name, suffix = source.name, Path(source.name).suffix
+    if suffix.lower() in ((".mp4",) if source.is_video else (".jpg", ".jpeg", ".png")):
         name = name.removesuffix(suffix)
     else:
-        suffix = ".mp4" if is_video(name) else ".png"
+        suffix = ".mp4" if source.is_video else ".png"
     yield name + suffix
     yield from (f"{name}-{number}{suffix}" for number in itertools.count(2))
 

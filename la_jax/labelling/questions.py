@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from la_jax import prompts
 from la_jax.config import check_choice
-from la_jax.data.classes import first_spellings
+from la_jax.data.classes import first_spellings, names_in
 from la_jax.data.dataset import Target
+from la_jax.data.text_files import YAML_SUFFIXES
 from la_jax.data.writer import Labels
 from la_jax.errors import OptionError, PromptError
 from la_jax.files import decode_text
@@ -196,17 +197,21 @@ def _read_classes(path: Path) -> list[str]:
             data = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise PromptError(f"Cannot read {path} ({error.strerror}): give a text file.") from error
-    text = decode_text(data, path) if len(data) <= _MOST_BYTES else None
+    text = decode_text(data, path) if len(data) <= _MOST_BYTES else "\0"
+    if text is None and b"\0" not in data:
+        raise PromptError(f"{path} is in an unknown encoding: save it as UTF-8.")
     if text is None or "\0" in text:
         raise PromptError(
             f"{path} is not a text file of at most 4 MB: give one class on each line."
         )
+    if path.suffix.lower() in (*YAML_SUFFIXES, ".json") or re.search(r"(?m)^names:", text):
+        return list(names_in(text, path).values())
     names = [
         name for line in text.splitlines() if (name := " ".join(line.strip("\ufeff\x1a").split()))
     ]
     if not names:
         raise PromptError(f"{path} names no class: give one on each line.")
-    if path.suffix.lower() in (".yaml", ".yml", ".json", ".csv") or _LIST_HABITS.search(names[0]):
+    if path.suffix.lower() == ".csv" or _LIST_HABITS.search(names[0]):
         log.warning(
             "%s is read as one class on each line: %s", path, ", ".join(map(repr, names[:3]))[:200]
         )

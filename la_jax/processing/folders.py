@@ -7,7 +7,7 @@ from pathlib import Path
 
 from la_jax import demo
 from la_jax.errors import ImageError
-from la_jax.processing.frames import is_video
+from la_jax.processing.video import has_video_suffix
 from la_jax.runs import history, ledger
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def find_images(paths: Iterable[str | os.PathLike[str]], with_ours: bool = False
         if 0 < len(originals) < len(images):  # a folder of nothing else was named for them
             log.info("Leaving out %d images that la-jax wrote.", len(images) - len(originals))
             images = originals
-        if videos := sum(is_video(file) and not walk.is_ours(file) for file in files):
+        if videos := sum(has_video_suffix(file) and not walk.is_ours(file) for file in files):
             log.warning(
                 "%s also holds %d videos, which are read only if you name them.", path, videos
             )

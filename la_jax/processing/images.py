@@ -6,9 +6,9 @@ import io
 import itertools
 import logging
 import os
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, Unid
 
 from la_jax import demo
 from la_jax.errors import ImageError, install_extra
-from la_jax.processing import colours
+from la_jax.processing import colours, tiff
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,6 @@ MAX_PIXELS = 175_000_000  # just under the size that Pillow takes for a decompre
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _PAGED = ("TIFF", "GIF", "WEBP", "PNG", "AVIF")  # a phone's JPEG has further frames, but no pages
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-
-# Pillow's decoders report a damaged file with any of these. They also allocate what it claims.
-_DAMAGE = (
-    *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error),
-    *(IndexError, MemoryError),
-)
 
 
 class _Truncated(ImageError):
@@ -84,34 +78,41 @@ class Pages:
 
     def __init__(self, file: IO[bytes], name: str, allow_truncated: bool) -> None:
         self.name, self._file, self._allow_truncated = name, file, allow_truncated
-        self._image, self.count = self._open(file), 1
-        with contextlib.suppress(*_DAMAGE):  # the first page may be whole all the same
-            if self._image.format in _PAGED:
-                self.count = getattr(self._image, "n_frames", 1)
-        if self.count == 1:
-            self._image = self._open(file)  # counting may have moved it
-
-    @property
-    def pixels(self) -> int:
-        """Of the present page, which need not have been decoded."""
-        return self._image.width * self._image.height
+        self._tiff = tiff.pages_of(file)
+        self.count = len(self._tiff) or 1
+        if self._tiff and tiff.is_beyond_pillow(first := self._tiff[0]):
+            self._image: Image.Image | None = None
+            self.pixels = first.imagewidth * first.imagelength
+            return
+        image = self._open(file)
+        with contextlib.suppress(Exception):  # the first page may be whole all the same
+            if image.format in _PAGED and not self._tiff:
+                self.count = getattr(image, "n_frames", 1)
+        self._image = image if self.count > 1 else self._open(file)  # counting may have moved it
+        self.pixels = image.width * image.height  # of the first page
 
     @property
     def orientation(self) -> int:
-        return orientation_of(self._image)
+        return orientation_of(self._image) if self._image else 1
 
     def read(self, page: int) -> Image.Image:
-        image = self._image
+        own = self._tiff[page] if self._tiff else None
+        page = own.index if own else page
         try:
+            if own and tiff.is_beyond_pillow(own):
+                if own.imagewidth * own.imagelength > MAX_PIXELS:
+                    raise _too_large(self.name)
+                return _decode(tiff.read(own, self.name), self.name)
+            image = self._image = self._image or self._open(self._file)
             image.seek(page)
             if image.width * image.height <= MAX_PIXELS:
                 image = colours.with_all_bits(image, lambda: self._open(self._file, page))
             return _decode(image, self.name)
-        except _DAMAGE as error:
-            refusal = _damaged(self.name, error)
-        except _Truncated as error:
+        except ImageError as error:
             refusal = error
-        if not (isinstance(refusal, _Truncated) and self._allow_truncated):
+        except Exception as error:  # decoders report damage with errors of every kind
+            refusal = _damaged(self.name, error)
+        if not (isinstance(refusal, _Truncated) and self._allow_truncated and self._image):
             raise refusal
         log.warning("%s ends too soon, so a part of it may be blank.", self.name)
         return _decode(self._as_far_as_it_goes(page), self.name)
@@ -121,7 +122,7 @@ class Pages:
         self._file.seek(0)
         data = self._file.read()
         image = self._open(io.BytesIO(data + _JPEG_END * data.startswith(_JPEG_START)), page)
-        with contextlib.suppress(*_DAMAGE):
+        with contextlib.suppress(Exception):
             image.load()
         image.tile = []  # type: ignore[attr-defined]
         return image
@@ -135,7 +136,7 @@ class Pages:
         except UnidentifiedImageError as error:
             file.seek(0)
             raise ImageError(f"{self.name} {_diagnose(file.read(64))}.") from error
-        except _DAMAGE as error:
+        except Exception as error:
             raise ImageError(_damage_message(self.name, error)) from error
         return image
 
@@ -166,6 +167,13 @@ def open_pages(source: object, allow_truncated: bool = False) -> Iterator[Pages]
             cause = getattr(error, "strerror", None) or error
             raise ImageError(f"Cannot open {name} ({cause}): name an image file.") from error
         yield Pages(seekable, name, allow_truncated)
+
+
+def format_of(path: Path) -> str | None:
+    """Pillow's name for it. None if it knows none, and for MPEG, which it cannot decode."""
+    with contextlib.suppress(Exception), Image.open(path, formats=_formats()) as image:
+        return None if image.format == "MPEG" else image.format
+    return None
 
 
 @functools.cache
@@ -199,7 +207,8 @@ def _diagnose(head: bytes) -> str:
         return "is a Git LFS pointer, not an image: fetch it with git lfs pull"
     if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         return "is a web page, not an image: download the image itself"
-    return "is not an image in a known format: save it as JPEG or PNG"
+    more = "" if find_spec("av") else f", or for a video {install_extra('video')}"
+    return f"is not an image in a known format: save it as JPEG or PNG{more}"
 
 
 def _decode(image: Image.Image, name: str) -> Image.Image:
@@ -209,8 +218,8 @@ def _decode(image: Image.Image, name: str) -> Image.Image:
         raise ImageError(f"{name} has no pixels: give one of at least 1x1.")
     try:
         image.load()
-        rgb = colours.to_rgb(image, name)
-    except _DAMAGE as error:
+        rgb = colours.to_rgb(image)
+    except Exception as error:
         raise _damaged(name, error) from error
     rgb.info = {}  # with its orientation left in, a second reading would turn it again
     orientation = orientation_of(image)
@@ -221,7 +230,7 @@ def orientation_of(image: Image.Image) -> int:
     """The EXIF orientation, from 1 (stored upright) to 8."""
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
-    except _DAMAGE:
+    except Exception:
         return 1  # viewers, too, show an image with damaged metadata as it is stored
     return next((known for known in range(1, 9) if known == orientation), 1)
 

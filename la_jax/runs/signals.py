@@ -71,7 +71,8 @@ def interruptible(*numbers: int) -> Iterator[None]:
             yield
         finally:
             is_over.set()
-            sys.unraisablehook = hook
+            if sys.unraisablehook is on_unraisable:  # else a later hook stands on this one
+                sys.unraisablehook = hook
 
 
 class Pending:

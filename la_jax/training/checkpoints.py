@@ -201,6 +201,7 @@ class TrainingFolder:
                         checkpointer.save(draft / name, unflatten_dict(arrays, sep="/"))
                     except (OSError, ValueError) as error:  # the second is TensorStore's full disk
                         said = getattr(error, "strerror", "") or " ".join(str(error).split())[:200]
+                        said = "no space is left" if "RESOURCE_EXHAUSTED" in said else said
                         raise cannot_write(target, OSError(said)) from error
             for name, text in texts.items():
                 self._team.by_first(write_text, draft / name, text)

@@ -166,11 +166,6 @@ def test_an_area_that_stands_for_unknown_is_the_boxs(tmp_path):
     assert (metrics["ARl"], metrics["ARs"]) == (0.5, -1)
 
 
-def test_boxes_in_fractions_are_remarked_on(tmp_path):
-    dataset = read_dataset(write_json(tmp_path / "set.json", coco([(2, 1, [0.1, 0.1, 0.5, 0.5])])))
-    assert dataset.notes == ("Boxes are read as pixels, but these look like fractions (image 2)",)
-
-
 def test_mdetr_expressions_and_phrases(tmp_path):
     content = coco([(1, 1, [0, 0, 5, 5]), (2, 1, [1, 1, 2, 2]), (2, 1, [3, 3, 2, 2])])
     content["images"][0] |= {"caption": "the left dog", "dataset_name": "refcocog"}

@@ -99,7 +99,7 @@ def test_yaml_is_never_run_or_expanded(tmp_path):
     assert not (tmp_path / "made").exists()
     nested = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
     config = f"val: images\na0: &a0 x\n{nested}names: *a60"
-    assert "does not name classes" in refused(yolo(tmp_path, config=config))
+    assert "aliases" in refused(yolo(tmp_path, config=config))
 
 
 BNDBOX = "<bndbox><xmin>80</xmin><ymin>30</ymin><xmax>120.0</xmax><ymax>70</ymax></bndbox>"

@@ -107,7 +107,7 @@ def test_the_callers_image_is_not_shared():
         (IMAGES / "broken/web_page.jpg", "web page"),
         (IMAGES / "expected.json", "not an image"),
         (IMAGES / "absent.png", "No such file"),
-        (IMAGES, "directory"),
+        (IMAGES, "is a folder"),
         (np.zeros((2, 40, 50)), "(height, width)"),
         (np.zeros((0, 5, 3)), "(height, width)"),
         (np.full((4, 4, 3), 1.2), "between 0 and 1"),

@@ -4,6 +4,8 @@ import os
 import random
 import signal
 import struct
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -177,3 +179,20 @@ def test_a_frozen_tower_sees_each_image_once_and_changes_no_loss(short, command,
     assert command(*words, "--output", "again").status == 0
     assert len(calls) >= 10 + 17
     assert_same_run("again", "run")
+
+
+@lengthy
+def test_a_full_disk_is_one_line(tmp_path):
+    words = "finetune --model demo --annotations demo --steps 1 --batch-size 1 --holdout 0"
+    code = f"""
+import resource, sys
+from la_jax.__main__ import script
+from la_jax.training.checkpoints import TrainingFolder
+def write(*arguments, real=TrainingFolder._write):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+    real(*arguments)
+TrainingFolder._write, sys.argv[1:] = write, [*{words.split()}, "--output", sys.argv[1]]
+script()"""
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("error: Cannot write")

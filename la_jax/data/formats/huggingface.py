@@ -33,6 +33,8 @@ _CLASS_KEYS = (
 )
 _COLUMNS = ("image", "file_name", "image_id", "width", "height", "objects")
 _ROWS_AT_ONCE = 64  # each may hold a photo
+_MOST_ROWS = 2_000_000  # in a file: more than Objects365 has images
+_FREE_BYTES = 2**26  # that any file may unpack to, however small
 _SHARD = re.compile(r"(?P<split>.+)-\d{5}-of-(?P<count>\d{5})")
 
 
@@ -258,10 +260,35 @@ def _rows(paths: list[Path]) -> Iterator[dict[str, Any]]:
         try:
             with pyarrow.parquet.ParquetFile(path) as file:
                 columns = [name for name in _COLUMNS if name in file.schema_arrow.names]
-                for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns):
+                at_once, room = _limits(file.metadata, columns, path)
+                for batch in file.iter_batches(at_once, columns=columns):
+                    if (room := room - batch.nbytes) < 0:
+                        raise _too_large(path, "unpacks to many times its size")
                     yield from batch.to_pylist()
         except (pyarrow.ArrowException, OSError) as error:  # not to be taken for a full disk
             raise _damaged(path, error) from error
+
+
+def _limits(metadata: Any, columns: list[str], path: Path) -> tuple[int, int]:
+    """How many rows to read at once, and the bytes that all may take. Rows can share one value."""
+    size = path.stat().st_size
+    if metadata.num_rows > _MOST_ROWS:
+        raise _too_large(path, f"has over {_MOST_ROWS:,} rows")
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
+    chunks = [chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in columns]
+    unpacked, values = (
+        sum(c.total_uncompressed_size for c in chunks),
+        sum(c.num_values for c in chunks),
+    )
+    if unpacked > _FREE_BYTES // 4 + 200 * size or values > _FREE_BYTES // 64 + 10 * size:
+        raise _too_large(path, "unpacks to many times its size")
+    largest = max((chunk.total_uncompressed_size for chunk in chunks), default=0)
+    return max(min(_FREE_BYTES // (largest + 1), _ROWS_AT_ONCE), 1), _FREE_BYTES + 20 * unpacked
+
+
+def _too_large(path: Path, cause: str) -> DatasetError:
+    return DatasetError(f"{path} {cause}: save it in smaller shards, or with its images as files.")
 
 
 def _move_unless_there(draft: Path, target: Path) -> None:

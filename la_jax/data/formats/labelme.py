@@ -81,11 +81,11 @@ def _read(folder: Path, names: Iterable[str], context: ReadContext) -> Dataset:
     return class_dataset(images, classes, context.images or folder, context)
 
 
-def _parse(path: Path) -> Record | None:
-    with suppress(OSError, ValueError, RecursionError):  # several times as fast, over many files
-        return document_of([("", json.loads(path.read_bytes()))])
+def _parse(path: Path | str) -> Record | None:
+    with suppress(OSError, ValueError, RecursionError), open(path, "rb", 0) as file:  # noqa: PTH123
+        return document_of([("", json.loads(file.read()))])  # several times as fast
     with suppress(DatasetError):
-        return document_of(read_records(path))
+        return document_of(read_records(Path(path)))
     return None
 
 
@@ -206,7 +206,7 @@ class LabelMeWriter(Writer):
         """Each with the name of its image. One that is damaged is its owner's to mend."""
         finder = Finder(self.folder)
         for name in files_below(self.folder, ".json"):
-            document = _parse(self.folder / name)
+            document = _parse(f"{self.folder}/{name}")
             if document is None and (match := finder.match(name.rpartition(".")[0])):
                 yield name, match.path.relative_to(self.folder).as_posix(), {}
             elif document and isinstance(document.get("shapes"), list):

@@ -86,7 +86,8 @@ def _listed(folder: Path, split: Path) -> tuple[Path, list[Path]]:
         files = [folder / f"{name.lstrip('/')}.xml" for name in names]
         return next(filter(os.path.isfile, files), files[0])
 
-    return folder, list(dict.fromkeys(file(line) for line in read_lines(split) if line))
+    lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in read_lines(split))
+    return folder, list(dict.fromkeys(map(file, filter(None, lines))))
 
 
 def _images_folder(annotations: Path) -> Path:

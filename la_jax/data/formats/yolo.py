@@ -34,6 +34,7 @@ from la_jax.runs import history
 _UNKNOWN_SIZE = 1000, 1000  # of a missing image, whose objects still count as misses
 _FARTHEST = 1.5  # a fraction of a side; more than this is in pixels
 _NOT_LABELS = ("classes.txt", "labels.txt", "train.txt", "val.txt", "valid.txt", "test.txt")
+_TRAILING = "a line ends in a score or a track's number"
 _NOTHING = ("", "null", "~", "None")
 OLD_MARK = "# Model-labelled by la-jax"  # in a data.yaml of 0.1, which stands for every image
 
@@ -93,8 +94,11 @@ def read_yolo_labels(context: ReadContext) -> Dataset:
             match = Finder(root).match(path.stem)
             labels = {match.path if match else root / path.stem: path}
             context.notes.add("One image's labels were read; for all, give their folder", path.name)
-    names = given_names(context) or nearby_names(context, [folder, *folder.parents[:2]])
-    return _read(labels, root, names, context)
+    near = [folder, *folder.parents[:3]][: 4 if folder.parent.name == "labels" else 3]
+    names = given_names(context) or nearby_names(context, near)
+    configs = (file for each in near for file in each.glob("data*.y*ml") if file.is_file())
+    has_keypoints = any(re.search(r"(?m)^kpt_shape\s*:", read_text(file)) for file in configs)
+    return _read(labels, root, names, context, has_keypoints)
 
 
 def _read(
@@ -178,6 +182,12 @@ def words_of(line: str) -> list[str]:
 
 def _box(values: list[float], context: ReadContext, place: str) -> Box:
     """In fractions of the sides, from a centre and a size, or from a polygon's corners."""
+    if len(values) > 5 and values[-1].is_integer() and (len(values) % 2 or values[-1] > _FARTHEST):
+        context.repaired.add(_TRAILING, place)
+        values = values[:-1]
+    if len(values) == 9:  # an oriented box and its score
+        context.repaired.add(_TRAILING, place)
+        values = values[:8]
     is_polygon = len(values) >= 6 and len(values) % 2 == 0
     if not is_polygon and len(values) not in (4, 5):
         raise Invalid("a line is neither a box nor a polygon")
@@ -189,7 +199,7 @@ def _box(values: list[float], context: ReadContext, place: str) -> Box:
     corner = [x - width / 2, y - height / 2, width, height]
     box = context.box(corner, "xywh", place, "a box")
     if more:
-        context.repaired.add("a line ends in a score or a track's number", place)
+        context.repaired.add(_TRAILING, place)
     return box
 
 
@@ -278,13 +288,19 @@ def _split_images(config: Record, context: ReadContext) -> tuple[list[Path], Pat
     images: list[Path] = []
     folders = []
     for entry in dict.fromkeys(entries):
-        place = locate(entry, bases, home) or _given_folder(context, split)
+        place = locate(entry, bases, home)
+        if place is None and Path(entry).suffix.lower() in SUFFIXES:  # it counts as missing
+            place = home.joinpath(*parts_of(entry))
+        place = place or _given_folder(context, split)
         if place is None:
             raise DatasetError(
                 f"{context.path} has its {split} images in {entry!r}, which is not there: mend "
                 "that path, or give their folder with --images."
             )
-        found = _images_in(place) if place.is_dir() else listed_images(place, bases)
+        if place.is_dir():
+            found = _images_in(place)
+        else:
+            found = [place] if place.suffix.lower() in SUFFIXES else listed_images(place, bases)
         folders += [place] if place.is_dir() else [image.parent for image in found]
         images += found
     if not images:
@@ -301,7 +317,7 @@ def _images_in(folder: Path) -> list[Path]:
 
 def listed_images(path: Path, bases: Sequence[Path] = ()) -> list[Path]:
     """The images that a text file names, one to a line. A missing one stays in the list."""
-    lines = [line.strip('"').replace("\\", "/") for line in read_lines(path)]
+    lines = [line.strip('"').replace("\\", "/") for line in read_lines(path) if line[:1] != "#"]
     home = path.parent
 
     @cache
@@ -436,6 +452,11 @@ class YoloWriter(Writer):
             for entry in map(str, places[name]):
                 split = split_key(name)
                 place = locate(entry, bases, home) or home.joinpath(*parts_of(entry))
+                if place.suffix.lower() in SUFFIXES:
+                    raise DatasetError(
+                        f"{self.config} lists its images one by one, so none can be added: "
+                        "convert it with la-jax dataset."
+                    )
                 is_list = place.suffix == ".txt"
                 if is_list:
                     images = listed_images(place, bases) if place.exists() else []

@@ -19,6 +19,7 @@ from pycocotools.cocoeval import COCOeval
 from la_jax.data.dataset import Dataset, id_key
 from la_jax.evaluation.outcomes import Prediction
 from la_jax.evaluation.scorers.matching import (
+    COCO_LIMIT,
     THRESHOLDS,
     Cell,
     ClassName,
@@ -143,8 +144,14 @@ def _named(ap: Float[np.ndarray, " thresholds"]) -> Metrics:
     return {"AP": float(ap.mean()), "AP50": float(ap[0]), "AP75": float(ap[AP75])}
 
 
+def _counted(cell: Cell) -> Cell:
+    """The scorer would hold the overlaps of all boxes, though only the best count."""
+    boxes = sorted((p for p in cell.predictions if p.is_box), key=lambda p: -p.confidence)
+    return replace(cell, predictions=boxes[:COCO_LIMIT])
+
+
 def _run_class(cells: Sequence[Cell]) -> ClassCurves:
-    truth, found = annotations((image, 1, cell) for image, cell in enumerate(cells))
+    truth, found = annotations((image, 1, _counted(cell)) for image, cell in enumerate(cells))
     images = [{"id": image} for image in range(len(cells))]
     frame = {"images": images, "categories": [{"id": 1, "name": "class"}]}
     annotated, predicted = (hotcoco.COCO(frame | {"annotations": b}) for b in (truth, found))

@@ -3,7 +3,7 @@
 Strict precision and recall leave nothing out.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -18,6 +18,9 @@ from la_jax.prompts import label_key
 
 # Written out, because a linspace gives 0.8999… and an IoU may lie exactly on a threshold.
 THRESHOLDS = (0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95)
+COCO_LIMIT = 100  # predictions to an image and class
+
+_BLOCK = 2**21  # overlaps that are held at once
 
 Weights = Float[np.ndarray, " samples"]
 Metrics = dict[str, float]
@@ -122,20 +125,39 @@ def overlaps(
     return np.asarray(coco_mask.iou(predicted, annotated, crowds))
 
 
+def in_blocks(rows: int, columns: int) -> Iterator[slice]:
+    """Of rows. All the overlaps in a crowd of 10,000 would take gigabytes."""
+    step = _BLOCK // max(columns, 1) + 1
+    return (slice(start, start + step) for start in range(0, max(rows, 1), step))
+
+
 def boxes_on_objects(predictions: Sequence[Prediction], targets: Sequence[Target]) -> int:
     """How many have an IoU of 0.5 with an object of any class."""
-    overlap = overlaps(predictions, [target for target in targets if not target.crowd])
-    return int((overlap.max(axis=1, initial=0) >= THRESHOLDS[0]).sum())
+    objects, count = [target for target in targets if not target.crowd], 0
+    if len(predictions) * len(objects) > _BLOCK:  # so that each block has only its neighbours
+        predictions = sorted(predictions, key=lambda prediction: prediction.place[0])
+    lefts, rights = np.reshape([target.box[::2] for target in objects], (-1, 2)).T
+    for rows in in_blocks(len(predictions), len(objects)):
+        edges = [x for prediction in predictions[rows] for x in prediction.place[::2]] or [0]
+        near = [
+            objects[at] for at in np.flatnonzero((lefts <= max(edges)) & (rights >= min(edges)))
+        ]
+        count += (overlaps(predictions[rows], near).max(axis=1, initial=0) >= THRESHOLDS[0]).sum()
+    return int(count)
 
 
 def claim(
     overlap: Float[np.ndarray, "rows columns"],
     thresholds: Sequence[float] = THRESHOLDS,
     later_wins: bool = True,
+    taken: dict[int, set[int]] | None = None,
 ) -> Int[np.ndarray, "rows thresholds"]:
-    """Each row in turn takes the free column that it overlaps most, or -1 if none does enough."""
+    """Each row in turn takes the free column that it overlaps most, or -1 if none does enough.
+
+    `taken` starts empty, and carries the claims on from one block of rows to the next.
+    """
     claims = np.full((len(overlap), len(thresholds)), -1)
-    taken: list[set[int]] = [set() for _ in thresholds]
+    taken = {} if taken is None else taken
     for row, values in enumerate(overlap):
         columns = np.flatnonzero(values >= thresholds[0])[:: -1 if later_wins else 1]
         pairs = zip(values[columns].tolist(), columns.tolist(), strict=True)
@@ -144,22 +166,33 @@ def claim(
             for value, column in choices:
                 if value < threshold:
                     break
-                if column not in taken[level]:
+                if column not in taken.setdefault(level, set()):
                     taken[level].add(column)
                     claims[row, level] = column
                     break
     return claims
 
 
+def first_claims(
+    blocks: Iterable[np.ndarray], thresholds: Sequence[float] = THRESHOLDS
+) -> Int[np.ndarray, "rows thresholds"]:
+    """`claim` over blocks of rows, in which the first of equal columns wins."""
+    taken = dict[int, set[int]]()
+    return np.concatenate([claim(block, thresholds, False, taken) for block in blocks])
+
+
 def judge_boxes(cell: Cell, uncounted: Iterable[int] = ()) -> Verdicts:
     """COCO's rule. An object in `uncounted` is used up by its match, which is then no hit."""
-    overlap = overlaps(cell.predictions, cell.targets)
     crowd = np.array([target.crowd for target in cell.targets], bool)
-    claims = claim(np.where(crowd, 0, overlap))
+    taken, blocks = dict[int, set[int]](), []
+    for rows in in_blocks(len(cell.predictions), len(crowd)):
+        overlap = overlaps(cell.predictions[rows], cell.targets)
+        in_crowd = overlap[:, crowd].max(axis=1, initial=0)[:, None] >= THRESHOLDS
+        blocks.append((claim(np.where(crowd, 0, overlap), taken=taken), in_crowd))
+    claims, in_crowd = map(np.concatenate, zip(*blocks, strict=True))
     hit = claims >= 0
     for column in uncounted:
         hit &= claims != column
-    in_crowd = overlap[:, crowd].max(axis=1, initial=0)[:, None] >= THRESHOLDS
     return hit, ~hit & ~(in_crowd & (claims < 0)) & cell.exhaustive
 
 
@@ -167,8 +200,13 @@ def containment(
     predictions: Sequence[Prediction], targets: Sequence[Target]
 ) -> Float[np.ndarray, "predictions targets"]:
     """1 where the prediction's first two numbers lie on the object, else 0."""
-    inside = [[target.contains(*p.place[:2]) for target in targets] for p in predictions]
-    return np.array(inside, float).reshape(len(predictions), len(targets))
+    points = np.reshape([prediction.place[:2] for prediction in predictions], (-1, 1, 2))
+    boxes = np.reshape([target.box for target in targets], (-1, 4))
+    inside: Any = ((boxes[:, :2] <= points) & (points <= boxes[:, 2:])).all(axis=2)
+    for column, target in enumerate(targets):
+        if target.mask:
+            inside[:, column] = [target.contains(*point) for point in points[:, 0].tolist()]
+    return inside.astype(float)
 
 
 def sort_into_cells(
@@ -203,8 +241,9 @@ def sort_into_cells(
 def claim_points(cell: Cell) -> np.ndarray:
     """The object that each point is the first to lie on, or -1. A box is no point."""
     is_point = np.reshape([not prediction.is_box for prediction in cell.predictions], (-1, 1))
-    inside = containment(cell.predictions, cell.targets) * is_point
-    return claim(inside, [1], later_wins=False)[:, 0]
+    blocks = in_blocks(len(cell.predictions), len(cell.targets))
+    inside = (containment(cell.predictions[at], cell.targets) * is_point[at] for at in blocks)
+    return first_claims(inside, [1])[:, 0]
 
 
 def judge_points(cell: Cell) -> Verdicts:

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from la_jax.data.dataset import Dataset, Sample
 from la_jax.evaluation.outcomes import Outcome, Prediction
 from la_jax.evaluation.scorers.matching import (
+    COCO_LIMIT,
     THRESHOLDS,
     Cell,
     Matches,
@@ -21,8 +22,9 @@ from la_jax.evaluation.scorers.matching import (
     Weights,
     at_thresholds,
     box_metrics,
-    claim,
     containment,
+    first_claims,
+    in_blocks,
     judge_boxes,
     overlaps,
     ratio,
@@ -36,7 +38,6 @@ _NUMBER = r"<\s*(\d+(?:\.\d+)?)\s*>\s*"
 _POINT = re.compile(rf"<box>\s*{_NUMBER * 2}</box>")
 _BOX = re.compile(rf"<box>\s*{_NUMBER * 4}</box>")
 
-COCO_LIMIT = 100  # predictions to an image and class
 
 _RECALL_GRID = np.arange(101) * 0.01
 
@@ -153,7 +154,8 @@ def box_record(sample: Sample, outcome: Outcome) -> Float[np.ndarray, "2 thresho
     pool = [box for label in (found if referring else truth) for box in found.get(label, ())]
     if not all(prediction.is_box for prediction in pool):
         return None
-    hits = (claim(overlaps(pool, targets).T, later_wins=False) >= 0).sum(axis=0)
+    blocks = (overlaps(pool, targets[rows]).T for rows in in_blocks(len(targets), len(pool)))
+    hits = (first_claims(blocks) >= 0).sum(axis=0)
     return np.stack([hits / predicted, hits / len(targets)])
 
 
@@ -169,10 +171,11 @@ def point_record(sample: Sample, outcome: Outcome) -> Float[np.ndarray, " 2"]:
     for label, targets in truth.items():
         points = found.get(label, [])
         # A box never hits a box, but its first corner may hit a mask.
-        allowed = [[not point.is_box or bool(t.mask) for point in points] for t in targets]
-        inside = containment(points, targets).T
-        inside *= np.reshape(allowed, inside.shape)
-        hits += int((claim(inside, [1], later_wins=False) >= 0).sum())
+        is_point = np.array([not point.is_box for point in points], bool)
+        has_mask = np.array([bool(target.mask) for target in targets], bool)[:, None]
+        blocks = [*in_blocks(len(targets), len(points))]
+        inside = (containment(points, targets[at]).T * (is_point | has_mask[at]) for at in blocks)
+        hits += int((first_claims(inside, [1]) >= 0).sum())
     return np.array([hits / predicted, hits / objects])
 
 
