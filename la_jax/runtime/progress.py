@@ -72,7 +72,8 @@ def warn_if_shrunk(config: Config, size: tuple[int, int]) -> bool:
     if is_shrunk := (factor := shrink_factor(*size, config.vision)) <= 0.5:
         log.warning(
             "An image of %dx%d is shrunk to %.0f%% of its side, so small objects may be missed. "
-            "To find them, give --tile WxH (tile in Python).",
+            "To find them, crop it first. A plain search can use tiles instead: "
+            "--tile WxH (tile in detect and ask).",
             *size,
             100 * factor,
         )

@@ -1,17 +1,20 @@
 """The explorer in a real browser: wired as a notebook would wire it, and as a file."""
 
+import io
 import json
+import logging
 import re
 from copy import copy
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from benchmarks import seeded
-from la_jax import prompts
+from la_jax import Locator, prompts
 from la_jax.errors import OptionError
 from la_jax.explain import explorer, figures
-from tests.support import lengthy, slow
+from tests.support import ROOT, lengthy, slow
 
 pytest.importorskip("anywidget")
 
@@ -29,7 +32,9 @@ HOST = """async (state) => {
     get: (key) => state[key],
     set,
     on: (name, listener) => events.addEventListener(name, listener),
-    save_changes: async () => set("view", JSON.parse(await window.kernel(state.choice))),
+    async save_changes() {
+      if (!window.kernelIsGone) set("view", JSON.parse(await window.kernel(state.choice)));
+    },
   };
   const source = URL.createObjectURL(new Blob([state._esm], { type: "text/javascript" }));
   (await import(source)).default.render({ model, el: document.body });
@@ -227,6 +232,70 @@ def test_labels_and_tokens_stay_text(show, pointing):
 @lengthy
 def test_an_answer_without_boxes_opens_on_its_last_token(show, empty):
     assert shows(show(empty), empty.token(-1).heatmap())
+
+
+def test_without_a_kernel_a_title_has_its_own_map_or_none(in_notebook, explanation):
+    page = in_notebook(explanation)
+    page.locator(".box").nth(1).click()
+    assert shows(page, explanation.heatmap(1))
+    page.evaluate("window.kernelIsGone = true")
+
+    page.locator(".box").nth(2).click()
+    assert page.inner_text(".title") == "blue triangle"
+    assert not any(page.eval_on_selector(".heat", OPACITIES)[1])
+    assert not any(page.inner_text(part) for part in (".reading", ".shares", ".bins"))
+    assert page.locator(".la-jax-explorer [title*='% to the'], .word[title]").count() == 0
+    page.wait_for_selector(".problem >> text=run the cell again")
+
+    page.locator(".box").first.click()
+    assert shows(page, explanation.heatmap(0)) and not page.is_visible(".problem")
+    page.click(head(1, 2))
+    assert not any(page.eval_on_selector(".heat", OPACITIES)[1])
+    assert "% to the image" in page.get_attribute(head(1, 2), "title")
+
+
+def test_the_image_keeps_its_colours_where_there_is_no_attention(in_notebook, explanation):
+    stage = in_notebook(explanation).locator(".stage")
+    shot = Image.open(io.BytesIO(stage.screenshot(style=".box { display: none }"))).convert("RGB")
+    seen, own = (
+        np.asarray(image.resize(explanation.grid[::-1], Image.Resampling.BOX), float)
+        for image in (shot, explanation.result.image)
+    )
+    change, level = np.abs(seen - own).max(axis=-1), figures.levels(explanation.heatmap(0))
+    unattended = level < 0.015
+    assert np.ptp(own[unattended], axis=-1).max() > 50  # a coloured shape is among them
+    assert change[unattended].max() < 8 and change.flat[level.argmax()] > 50
+
+
+def test_it_says_when_nothing_was_found(in_notebook, empty):
+    page = in_notebook(empty)
+    assert page.inner_text(".nothing") == "Nothing was found: the answer has no box or point."
+
+
+def test_it_says_when_an_answer_ended_before_its_first_box(in_notebook, tuned_locator, explanation):
+    query = prompts.detect("red square")
+    cut = tuned_locator.explain(explanation.result.image, query, max_new_tokens=2)
+    assert "cut short" in in_notebook(cut).inner_text(".nothing")
+
+
+def test_it_explains_its_underlines_and_shares(in_notebook, explanation):
+    page = in_notebook(explanation)
+    lines = "(all) => all.map((each) => getComputedStyle(each).borderBottom)"
+    used, explained = (page.eval_on_selector_all(part, lines) for part in (".step", ".underline"))
+    assert len(explained) == 3 and set(used) == set(explained)
+    assert re.search("own: .*itself.*sink: the first token", page.inner_text(".parts"))
+    assert not page.is_visible(".nothing")
+
+
+def test_the_advice_on_a_shrunk_image_suits_explain(caplog):
+    image, locator = Image.new("RGB", (448, 448)), Locator.load("demo")
+    with caplog.at_level(logging.WARNING):
+        locator.encode(image)
+    assert "crop it first" in caplog.text and "tile in detect and ask" in caplog.text
+
+
+def test_the_notebook_on_attention_shows_no_warning_of_shrinking():
+    assert "is shrunk" not in (ROOT / "notebooks/2-where-does-it-look.ipynb").read_text("utf-8")
 
 
 def test_a_view_that_fails_is_still_answered(pointing):

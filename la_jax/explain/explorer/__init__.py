@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import numpy as np
 from jaxtyping import Float
+from PIL import ImageStat
 
 from la_jax.explain import figures
 from la_jax.explain.gaze import PARTS, BoxOrPoint, Gaze
@@ -105,7 +106,10 @@ class Explorer:
         config, slots = replay.config, replay.image_slots
         prompt = replay.record.token[: replay.prompt_length].tolist()
         jpeg = io.BytesIO()
-        figures.backdrop(image, _IMAGE_SIDE).save(jpeg, "jpeg", quality=90)
+        zoom = _IMAGE_SIDE / max(image.size)
+        width, height = (max(round(side * zoom), 1) for side in image.size)
+        shown = image.resize((width, height), reducing_gap=2)
+        shown.save(jpeg, "jpeg", quality=90)
         return {
             "image": f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}",
             "size": image.size,
@@ -125,6 +129,7 @@ class Explorer:
                 for part in (prompt[: slots.start], prompt[slots.stop :])
             ],
             "tokens": self.tokens,
+            "isCutShort": replay.result.stop_reason == "length",
             "steps": [asdict(step) | {"tokens": list(step.tokens)} for step in self.steps],
             "colours": figures.PART_COLOURS | figures.STEP_COLOURS | {"mark": figures.MARK},
             "scale": {
@@ -133,7 +138,8 @@ class Explorer:
                     [float(figures.level_of(at)), name] for at, name in figures.TICKS.items()
                 ],
                 "caption": figures.CAPTION,
-                "ground": figures.GROUND,
+                # The palette is translucent, so the key needs the image's colour behind it.
+                "ground": "rgb({} {} {})".format(*ImageStat.Stat(shown).median),
             },
         }
 

@@ -1,5 +1,23 @@
 // The prompt and the answer, each token shaded by the attention that it gets.
 
+const UNDERLINES = {
+  block: "several tokens written at once",
+  token: "one token",
+  verified: "drafted tokens that were checked and kept",
+};
+
+// Only the kinds of step that this answer has.
+function underlineKey(steps, colours) {
+  const sample = (className, kind, text) => make("span", className, { style: { "--kind": colours[kind] } }, text);
+  const samples = Object.entries(UNDERLINES)
+    .filter(([kind]) => steps.some((step) => step.kind === kind))
+    .map(([kind, text]) => sample("underline", kind, text));
+  if (steps.some(({ fallback }) => fallback)) {
+    samples.push(sample("underline fell", "block", "a block that left its box to single tokens"));
+  }
+  return make("div", "underlines", {}, make("span", "note", {}, "An underline is one step of the model:"), ...samples);
+}
+
 function tokensPane({ prompt, tokens, steps, colours, language }, choose) {
   const word = (text) => make("span", "word", {}, text.replaceAll("\n", "↵"));
   const standIn = (text) => make("span", "word group", {}, text);
@@ -21,7 +39,8 @@ function tokensPane({ prompt, tokens, steps, colours, language }, choose) {
   return {
     node: make("div", "text", {},
       make("span", "note", {}, "prompt"), make("div", "prompt", {}, ...asked),
-      make("span", "note", {}, "answer"), make("div", "answer", {}, ...groups, masks)),
+      make("span", "note", {}, "answer"), make("div", "answer", {}, ...groups, masks),
+      underlineKey(steps, colours)),
 
     showChoice(_, { lit }) {
       answered.forEach((chip, at) => (chip.ariaPressed = lit.includes(at)));
