@@ -5,7 +5,7 @@ All are hashable, so they serve as static arguments of `jax.jit`.
 
 import difflib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, get_args
@@ -92,6 +92,7 @@ class TokenIds:
     # `None` and `none` both say that nothing was found, and `none` above is the one that the
     # checkpoint names. This is left out of the repr, by which stored runs know their model.
     other_none: int = field(default=-1, repr=False)
+    pad: int = field(default=-1, repr=False, compare=False)  # <|endoftext|>
 
     def __post_init__(self) -> None:
         if self.other_none < 0:  # the vocabulary has only one spelling
@@ -153,6 +154,7 @@ class Config:
                 null=152_678,
                 text_mask=151_676,
                 other_none=6697,
+                pad=151_643,
             ),
         )
 
@@ -177,8 +179,12 @@ class Options:
     top_p: float = 1.0
     top_k: int = 0
     seed: int = 0
+    # From one token's (logits, the answer so far, its place in the answer) to other logits.
+    logits_processor: Callable[..., Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
+        if not (self.logits_processor is None or callable(self.logits_processor)):
+            raise OptionError("logits_processor is no function: give f(logits, answer, place).")
         check_choice("mode", self.mode, tuple(MODES))
         check_choice("template", self.template, get_args(Template))
         check_count("max_new_tokens", self.max_new_tokens)
@@ -204,6 +210,10 @@ class Options:
                 remedy = "to drop boxes, give min_score or nms to detect or to result.filter"
             raise OptionError(f"There is no option {unknown!r} here: {remedy}.")
         return cls(**keywords)
+
+    def plain(self) -> dict[str, Any]:
+        """Those that a flag or a file can hold. A processor counts as a part of the model."""
+        return {name: value for name, value in vars(self).items() if name != "logits_processor"}
 
 
 def precision_of(backend: Backend) -> Precision:

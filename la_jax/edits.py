@@ -60,13 +60,23 @@ def watch(package: str, *libraries: ModuleType) -> None:
 
 def patches() -> list[Any]:
     """The values that have replaced any of those that are watched, each after its name."""
-    found: list[Any] = []
-    for title, (owner, values, contents) in _watched.items():
+    return [each for pair in _patches().items() for each in pair]
+
+
+def patched_names() -> list[str]:
+    return list(_patches())
+
+
+def _patches() -> dict[str, Any]:
+    found = {}
+    for owner, values, contents in _watched.values():
         now = vars(owner)
         names = [name for name, value in values.items() if now.get(name) is not value]
         names += [name for name, content in contents.items() if values[name] != content]
         names += [n for n in sorted(now.keys() - values.keys()) if _is_content(n, now[n])]
-        found += [each for name in names for each in (f"{title}.{name}", now.get(name))]
+        for name in names:
+            module = f"{owner.__module__}." if isinstance(owner, type) else ""
+            found[f"{module}{owner.__name__}.{name}"] = now.get(name)
     return found
 
 

@@ -4,18 +4,21 @@ import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
+from la_jax import demo
 from la_jax.checkpoints import Checkpoint, open_checkpoint
 from la_jax.checkpoints.containers import release
-from la_jax.checkpoints.names import EMBEDDING
-from la_jax.config import DEFAULT_MODEL, Config, Precision, check_choice, check_count
+from la_jax.checkpoints.names import EMBEDDING, HEAD, tensor_table
+from la_jax.config import Config, Precision, check_choice, check_count
+from la_jax.errors import CheckpointError
 from la_jax.formats import FLOAT_TYPES, Format, Tensor
 from la_jax.ops.api import operand_type
 from la_jax.ops.devices import (
@@ -41,30 +44,26 @@ class Opened(NamedTuple):
     devices: Devices
 
 
-def load(
-    model: ModelName = DEFAULT_MODEL,
-    mmproj: ModelName | None = None,
-    precision: Precision = "tuned",
-    *,
-    vision_precision: Precision | None = None,
-    device: str | jax.Device = "auto",
-    revision: str | None = None,
-    base: ModelName | None = None,
-) -> tuple[Config, Params, Tokenizer]:
-    """Open `demo`, a file, a folder or a Hub id, for `Module(config).apply({"params": params})`.
+class Origin(NamedTuple):
+    """What opens a checkpoint again."""
 
-    Matrices stay packed as their file has them; `unpack` makes plain arrays of them.
-    """
-    checkpoint, config, devices = open_model(
-        model,
-        mmproj,
-        precision,
-        vision_precision=vision_precision,
-        device=device,
-        revision=revision,
-        base=base,
-    )
-    return config, place(checkpoint, config, devices[0]), checkpoint.tokenizer
+    model: ModelName
+    mmproj: ModelName | None = None
+    revision: str | None = None
+    base: ModelName | None = None
+
+    def absolute(self) -> "Origin":
+        """So that it holds after a change of the working folder."""
+        paths = {"model": self.model, "mmproj": self.mmproj, "base": self.base}
+        found: dict[str, Any] = {
+            key: Path(name).absolute()
+            for key, name in paths.items()
+            if name and name != demo.NAME and Path(name).exists()
+        }
+        return self._replace(**found)
+
+    def open(self) -> Checkpoint:
+        return open_checkpoint(self.model, self.mmproj, self.revision, base=self.base)
 
 
 def open_model(
@@ -97,17 +96,19 @@ def open_model(
 
 def place(checkpoint: Checkpoint, config: Config, device: jax.Device) -> Params:
     """On the CPU, matrices are views of the mapped file. Elsewhere, see `form_of`."""
-    paths = {id(tensor): path for path, tensor in checkpoint.tensors.items()}  # tied ones once
-    sizes = ((checkpoint.tensors[path], widened_type(config, path)) for path in paths.values())
+    tensors, own = dict(checkpoint.tensors), checkpoint.own_paths()
+    if checkpoint.is_tied():  # one leaf, so that a gradient step keeps them tied
+        del tensors[HEAD]
+    sizes = ((tensor, widened_type(config, path)) for path, tensor in tensors.items())
     widen = has_room_to_widen(sizes, free_bytes(device))
     fused: set[Format] = set()
     if compute_capability(device):
-        stepped = (t for path, t in checkpoint.tensors.items() if may_fuse(config, path))
+        stepped = (t for path, t in tensors.items() if may_fuse(config, path))
         fused = formats_to_fuse(stepped, device, widen)
 
     def convert(path: str) -> Any:
-        tensor = checkpoint.tensors[path]
-        if len(tensor.shape) != 2:
+        tensor = tensors[path]
+        if len(tensor.shape) != 2 or path in own:
             return jax.device_put(tensor.values(), device)
         if device.platform == "cpu":
             return Packed.of(tensor, device)
@@ -118,11 +119,43 @@ def place(checkpoint: Checkpoint, config: Config, device: jax.Device) -> Params:
         release(tensor.data)
         return placed
 
-    converted = {key: convert(path) for key, path in paths.items()}
-    flat = {path: converted[id(tensor)] for path, tensor in checkpoint.tensors.items()}
+    flat = {path: convert(path) for path in tensors}
     for path, pair in checkpoint.adapters.items():
         flat[path] = Adapted(flat[path], *jax.device_put(pair, device))
     return unflatten_dict(flat, sep="/")
+
+
+def checkpoint_of(config: Config, params: Params, tokenizer: Tokenizer) -> Checkpoint:
+    """The inverse of `place`. Matrices stay packed, and on the CPU nothing is copied."""
+    tensors, adapters = {}, {}
+    for path, weight in flatten_dict(params, sep="/").items():
+        pairs = []
+        while isinstance(weight, Adapted):
+            pairs.append([np.asarray(half, np.float32) for half in (weight.a, weight.b)])
+            weight = weight.base
+        if pairs:
+            adapters[path] = np.vstack([a for a, _ in pairs]), np.hstack([b for _, b in pairs])
+        tensors[path] = _tensor_of(path, weight)
+    tensors.setdefault(HEAD, tensors.get(EMBEDDING))  # type: ignore[arg-type]
+    for entry in tensor_table(config):
+        if getattr(tensors.get(entry.path), "shape", None) != entry.shape:
+            raise CheckpointError(
+                f"The parameters lack {entry.path} in the shape {entry.shape}, which every "
+                "checkpoint of this configuration has: keep it, even if the model does not read it."
+            )
+    if EMBEDDING in adapters and tensors[HEAD] is tensors[EMBEDDING]:
+        adapters[HEAD] = adapters[EMBEDDING]
+    return Checkpoint(config, tensors, tokenizer, "in-memory", (), adapters)
+
+
+def _tensor_of(path: str, weight: Weight) -> Tensor:
+    if isinstance(weight, Packed):
+        return Tensor(weight.format, weight.shape, np.asarray(weight.data)[weight.skip :])
+    array = np.asarray(weight)
+    if not (kinds := [kind for kind, dtype in FLOAT_TYPES.items() if array.dtype == dtype]):
+        raise CheckpointError(f"{path} holds {array.dtype}, which no layout does: use float32.")
+    tensor = Tensor(kinds[0], array.shape, array.ravel().view(np.uint8))
+    return tensor if array.ndim == 2 else narrowed(tensor)  # as `place` has widened it
 
 
 def form_of(format: Format, dtype: Any, platform: str, widen: bool, fuse: bool) -> Form:

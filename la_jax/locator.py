@@ -1,8 +1,11 @@
 """The object that users hold: a loaded model that answers questions about images."""
 
 import copy
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import reduce
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -10,11 +13,12 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 
 from la_jax import prompts
-from la_jax.config import DEFAULT_MODEL, Config, Options, Precision, Template
+from la_jax.checkpoints.checkpoint import Base, Checkpoint
+from la_jax.config import DEFAULT_MODEL, Config, Options, Precision, Template, check_count
 from la_jax.errors import EditError, OptionError, or_raise
 from la_jax.feeds import polled
 from la_jax.filters import Filters
-from la_jax.loading import ModelName, open_model, place
+from la_jax.loading import ModelName, Origin, checkpoint_of, open_model, place
 from la_jax.model.composite import LocateAnything
 from la_jax.ops.devices import Devices, describe, find_devices, refuse_forked_child
 from la_jax.ops.weights import Params
@@ -24,11 +28,20 @@ from la_jax.processing.visual_prompts import VisualPrompt
 from la_jax.prompts import Prompt
 from la_jax.result import Result, merge_results
 from la_jax.runtime.definition import Definition, Interceptor, refuse_outer_interceptors
+from la_jax.runtime.edited import check_edits, edits_of
 from la_jax.runtime.engine import Engine, Snapshot, frozen_copy, shared_mesh
 from la_jax.runtime.hooks.wiring import Hook
 from la_jax.runtime.identity import model_digest
 from la_jax.runtime.progress import Progress
-from la_jax.runtime.requests import Images, Item, Requests, only_image, refuse_visual_prompt
+from la_jax.runtime.requests import (
+    AnswerLike,
+    Images,
+    Item,
+    Requests,
+    forced_ids,
+    only_image,
+    refuse_visual_prompt,
+)
 from la_jax.runtime.scene import Scene
 from la_jax.runtime.scheduler import (
     BackgroundScheduler,
@@ -38,13 +51,15 @@ from la_jax.runtime.scheduler import (
     Scheduler,
     Tag,
 )
-from la_jax.runtime.scoring import AnswerLike, Score, force_answer, forced_ids
+from la_jax.runtime.scoring import Score, force_answer
 from la_jax.runtime.settings import keep_compiled_programs
 
 if TYPE_CHECKING:
     from la_jax.explain import Explanation
 
 Results = Result | Any  # a list of results for a list of images
+
+_SAMPLES_AT_ONCE = 16
 
 
 class Locator:
@@ -76,6 +91,7 @@ class Locator:
             params = jax.device_put(params, devices[0])
         self._build(Definition.of(model_class(config)), params, tokenizer, devices)
         self._config, self.files = config, ()
+        self._origin: Origin | None = None
         self._background = BackgroundScheduler(self._engine.devices)  # derived Locators share it
 
     @classmethod
@@ -91,8 +107,14 @@ class Locator:
         max_patches: int | None = None,
         max_side: int | None = None,
         base: ModelName | None = None,
+        model_class: type[LocateAnything] = LocateAnything,
+        interceptors: Sequence[Interceptor] = (),
+        ignore_edits: bool = False,
     ) -> "Locator":
-        """Open `demo`, a file, a folder or a Hub id, and keep compiled programs on disk."""
+        """Open `demo`, a file, a folder or a Hub id, and keep compiled programs on disk.
+
+        A model that was trained or saved with edits is refused without them.
+        """
         checkpoint, config, devices = open_model(
             model,
             mmproj,
@@ -104,11 +126,61 @@ class Locator:
             max_side=max_side,
             base=base,
         )
+        inner_first = interceptors[::-1]  # as a chain of `with_interceptor` has them
+        if not ignore_edits:
+            check_edits(model, checkpoint, model_class, inner_first)
         keep_compiled_programs()
         params = place(checkpoint, config, devices[0])
-        locator = cls(config, params, checkpoint.tokenizer, device=device)
+        locator = cls(config, params, checkpoint.tokenizer, device=device, model_class=model_class)
+        locator = reduce(cls.with_interceptor, interceptors, locator)
         locator.files = checkpoint.files
+        locator.origin = Origin(model, mmproj, revision, base).absolute()
         return locator
+
+    def save(
+        self, path: ModelName, tensor_type: str | None = None, *, layout: str | None = None
+    ) -> None:
+        """Write the weights that are in memory, with a record of any edit, as `convert` would.
+
+        With no type, they are written without any rounding.
+        """
+        from la_jax.conversion import check_target, write_checkpoint
+
+        layout = check_target(Path(path), layout, tensor_type)
+        checkpoint = self.checkpoint(with_base=layout == "peft")
+        write_checkpoint(checkpoint, Path(path), layout, tensor_type, is_exact=not tensor_type)
+
+    def checkpoint(self, with_base: bool = False) -> Checkpoint:
+        """For la_jax's own writers: what is in memory, and perhaps the model it was loaded from."""
+        definition = self.definition
+        if definition.hooks:
+            raise EditError(
+                "Hooks are neither saved nor trained with: use the Locator that they were added "
+                "to, or write them as an interceptor."
+            )
+        checkpoint = checkpoint_of(self.config, self._params, self.tokenizer)
+        checkpoint = replace(checkpoint, edits=edits_of(definition, checkpoint))
+        if with_base and self._origin:
+            name, opened = os.fspath(self._origin.model), self._origin.open()
+            return checkpoint.over(opened.base or Base(name, opened))
+        return checkpoint
+
+    @property
+    def definition(self) -> Definition:
+        return self._current_engine().definition
+
+    @property
+    def origin(self) -> Origin | None:
+        """What `load` was given, if `params` are still as that has them."""
+        return self._origin if self.files else None
+
+    @origin.setter
+    def origin(self, origin: Origin) -> None:
+        self._origin = origin
+
+    @property
+    def devices(self) -> Devices:
+        return self._engine.devices
 
     @property
     def config(self) -> Config:
@@ -195,8 +267,26 @@ class Locator:
         Of a list of images, `<image-N>` places the Nth, and the answer is about the first. The
         keywords `visual_prompt`, `visual_prompt_box`, `visual_prompt_box_format` and
         `replace_text` show what to find, which the published weights were not trained for.
+        `prefix` is how the answer starts.
         """
         return or_raise(next(self.ask_many([(image, prompt)], **options)))
+
+    def sample(
+        self, image: Images, prompt: Prompt, n: int, temperature: float = 1.0, **options: Any
+    ) -> list[Result]:
+        """`n` answers from one encoding and one prefill, drawn a token at a time.
+
+        The guard is off unless you turn it on, so that `score` gives their probabilities.
+        """
+        check_count("n", n)
+        if options.keys() & {"tile", "tile_overlap"} or options.get("mode", "slow") != "slow":
+            raise OptionError("sample draws single tokens about a whole image: drop mode and tile.")
+        options = {"guard": False, **options, "mode": "slow", "temperature": temperature}
+        first = replace(Requests(self._current_engine(), options).make(image, prompt), prefilled=[])
+        devices = first.engine.devices
+        size = min(n, _SAMPLES_AT_ONCE) if first.engine.is_on_cpu else None
+        groups = ((None, [replace(first, index=index)]) for index in range(n))
+        return [or_raise(answer) for _, (answer,) in Scheduler(devices, size).in_order(groups)]
 
     def submit(
         self, image: Images, prompt: Prompt, *, on_boxes: OnBoxes = None, **options: Any
@@ -319,16 +409,26 @@ class Locator:
         return self._about_each(image, [prompts.gui(phrase)], options)
 
     def score(self, image: Images, prompt: Prompt, answer: AnswerLike, **options: Any) -> Score:
-        """How likely the model finds an answer, given as text, token ids or a `Result`."""
-        engine = self._current_engine()
-        request = Requests.for_one_answer("score", engine, options).make(image, prompt)
+        """How likely the model finds an answer, given as text, token ids or a `Result`.
+
+        With a temperature, it is how likely `sample` is to draw that answer.
+        """
+        request = Requests.for_one_answer("score", self._current_engine(), options).make(
+            image, prompt
+        )
+        if is_drawn := request.options.temperature > 0:
+            request = replace(request, options=replace(request.options, mode="slow"))
+        engine = request.engine
         answer_ids, template = forced_ids(engine, answer), request.options.template
         tokens = request.prompt_tokens(first := request.read())
         if isinstance(first, Scene):
             scene = engine.adopt(first, template)
         else:
             scene = engine.encode(first, template, engine.devices[0])
-        return force_answer(engine, scene, request.query, answer_ids, request.options, tokens).score
+        forcing = force_answer(engine, scene, request.query, answer_ids, request.options, tokens)
+        return (
+            replace(forcing.score, log_probabilities=forcing.drawn) if is_drawn else forcing.score
+        )
 
     def explain(
         self,
@@ -342,8 +442,8 @@ class Locator:
         from la_jax.explain import Explanation  # only here, for a quicker start
 
         refuse_visual_prompt(options)
-        engine = self._current_engine()
-        settings = Requests.for_one_answer("explain", engine, options).options
+        requests = Requests.for_one_answer("explain", self._current_engine(), options)
+        engine, settings = requests.engine, requests.options
         prompts.check_prompt(prompt)
         token_ids = None if answer is None else forced_ids(engine, answer)
         scene = self.encode(image, settings.template)

@@ -30,6 +30,18 @@ _IMPURE_NAMES = {"__import__", "eval", "exec", "open", "input", "print", "breakp
 _IMPURE_NAMES |= {"load", "loadtxt", "genfromtxt", "fromfile", "memmap", "np.random"}
 
 
+# The model's files as they are shipped. Weights record any that differ; a test gives new digests.
+SHIPPED = {
+    "model/composite.py": "937c26804546df06",
+    "model/dropping.py": "6e2b2114104df23a",
+    "model/layers.py": "a50ab2d8ebda8e59",
+    "model/moonvit.py": "2ab5924e629cfcbd",
+    "model/projector.py": "e6c85c975c131fce",
+    "model/qwen2.py": "7aad0a72e44aaac9",
+    "ops/reference.py": "1801c426a578c3e1",
+}
+
+
 def _read() -> dict[Path, bytes]:
     paths = sorted({path for pattern in _DECIDE_ANSWERS for path in _PACKAGE.glob(pattern)})
     return {path: path.read_bytes() for path in paths if ".ipynb_checkpoints" not in path.parts}
@@ -47,6 +59,13 @@ def code_stamp() -> str:
 def was_edited_since(stored: object) -> bool:
     """Other code under the same version is an edit. Under another version, it is an upgrade."""
     return str(stored).startswith(f"{__version__} ") and stored != code_stamp()
+
+
+@cache
+def edited_model_files() -> dict[str, str]:
+    """With their digests."""
+    found = {name: _syntax_digest([_tree(_PACKAGE / name)]) for name in SHIPPED}
+    return {name: digest for name, digest in found.items() if digest != SHIPPED[name]}
 
 
 def functions_digest(functions: Iterable[Any]) -> str:

@@ -51,7 +51,7 @@ def report(name: str, args: argparse.Namespace) -> bool:
     gradient = Definition.of(LocateAnything(config)).jitted(step.step_gradient)
     state, summed = _on_a_device((weights, optimizer)), _on_a_device(weights)
     programs = {
-        "gradient": gradient.lower(placement, False, {}, weights, batch, shaped()),
+        "gradient": gradient.lower(placement, False, None, {}, weights, batch, shaped()),
         "update": step.update.lower(weights, optimizer, weights, *[shaped()] * 3),
     }
     print(

@@ -22,8 +22,8 @@ from la_jax.processing.images import ImageLike
 from la_jax.prompts import Prompt
 from la_jax.runtime import buckets
 from la_jax.runtime.definition import program
+from la_jax.runtime.requests import AnswerLike
 from la_jax.runtime.scene import Scene
-from la_jax.runtime.scoring import AnswerLike
 
 _LAYERS, _NORM = "language/layer_*", "language/final_norm"
 _TOKENS_AT_ONCE = 64  # whose logits exist at a time

@@ -19,8 +19,9 @@ from la_jax.explain.figures import FAINT, PERCENT, Figure, Panel, line_style, ti
 from la_jax.locator import Locator
 from la_jax.processing.images import ImageLike
 from la_jax.prompts import Prompt
+from la_jax.runtime.requests import AnswerLike
 from la_jax.runtime.scene import Scene
-from la_jax.runtime.scoring import AnswerLike, score_gradient
+from la_jax.runtime.scoring import score_gradient
 
 _WINDOWS_ACROSS = 8  # about the most, unless `side` needs more: each window takes a run
 _RANDOM, _RANDOM_ORDERS = "random", 3

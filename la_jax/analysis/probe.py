@@ -18,9 +18,8 @@ from la_jax.locator import Locator
 from la_jax.processing.images import ImageLike
 from la_jax.prompts import Prompt
 from la_jax.result import Result
-from la_jax.runtime.requests import refuse_visual_prompt
+from la_jax.runtime.requests import AnswerLike, refuse_visual_prompt
 from la_jax.runtime.scene import Scene
-from la_jax.runtime.scoring import AnswerLike
 
 ImageTokens = Float[np.ndarray, "cells width"]
 Item = TypeVar("Item")
@@ -51,7 +50,7 @@ class Probe:
         if answer is None:
             answer = locator.ask(scene, prompt, **options)
         # A fallback would move the choice of a coordinate to other positions in only some runs.
-        options = {"mode": "fast"} | options
+        options = {"mode": "fast"} | options | {"temperature": 0.0}  # which would temper the scores
         if not isinstance(answer, Result):
             answer = locator.score(scene, prompt, answer, **options).result
         if not len(answer):

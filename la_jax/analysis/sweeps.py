@@ -29,8 +29,8 @@ from la_jax.prompts import Prompt
 from la_jax.runtime.hooks.names import WEIGHTS, matching
 from la_jax.runtime.hooks.sites import At, Tokens
 from la_jax.runtime.hooks.wiring import Hook
+from la_jax.runtime.requests import AnswerLike
 from la_jax.runtime.scene import Scene
-from la_jax.runtime.scoring import AnswerLike
 
 Region = Bool[np.ndarray, "2 positions"]
 

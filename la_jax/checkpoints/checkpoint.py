@@ -1,15 +1,25 @@
 """What every reader returns, and the checks of tensors, settings and tokens that all share."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from la_jax.checkpoints.containers import Fields, damaged, quoted
-from la_jax.checkpoints.names import EMBEDDING, HEAD, Shape, tensor_table
+from la_jax.checkpoints.containers import Fields, damaged, quoted, release
+from la_jax.checkpoints.names import (
+    EMBEDDING,
+    HEAD,
+    OWN,
+    SCALAR,
+    Entry,
+    Shape,
+    own_entry,
+    tensor_table,
+)
 from la_jax.config import CLASSES_PER_QUERY, Config, LanguageConfig, TokenIds, VisionConfig
 from la_jax.errors import CheckpointError
 from la_jax.formats import Tensor
@@ -19,6 +29,7 @@ Adapter = tuple[NDArray[np.float32], NDArray[np.float32]]
 
 MAX_LAYERS = 512
 GROUP_KEY = "classes_per_query"
+EDITS_KEY, _EDITS_VERSION = "la_jax_edits", 1
 PUBLISHED_MAX_PATCHES = 25_600
 PUBLISHED_MAX_POSITIONS = 32_768
 _PUBLISHED_NONE = Config.locate_anything_3b().tokens.none
@@ -43,6 +54,29 @@ _TEMPLATE_TOKENS = ("<|im_start|>", "<img>", "</img>")
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
 
 
+class Edits(NamedTuple):
+    """The edited code that some weights were made with. `runtime/edited.py` makes and checks it."""
+
+    names: tuple[str, ...]
+    program: str  # a digest
+    traced_with: str
+
+    def to_text(self) -> str:
+        return json.dumps({"version": _EDITS_VERSION, **self._asdict()})
+
+    @classmethod
+    def among(cls, settings: Fields) -> "Edits | None":
+        if (text := settings.get(EDITS_KEY)) is None:
+            return None
+        try:
+            record = Fields(settings.source, dict(json.loads(text)), f"{EDITS_KEY}.")
+        except (TypeError, ValueError) as error:
+            raise damaged(settings.source, f"has no record of edits as {EDITS_KEY}") from error
+        record.expect("version", _EDITS_VERSION)
+        names = tuple(" ".join(name.split())[:200] for name in record.items("names", str))
+        return cls(names, str(record.get("program")), str(record.get("traced_with")))
+
+
 class Base(NamedTuple):
     """The whole model under a run or an adapter, and the name that opens it."""
 
@@ -65,12 +99,54 @@ class Checkpoint:
     files: tuple[Path, ...]
     adapters: dict[str, Adapter] = field(default_factory=dict)
     base: Base | None = None
+    edits: Edits | None = None
+
+    def own_paths(self) -> set[str]:
+        """Of the parameters that an edit has added."""
+        return self.tensors.keys() - {entry.path for entry in tensor_table(self.config)}
+
+    def table(self) -> list[Entry]:
+        own = (own_entry(path, self.tensors[path].shape) for path in sorted(self.own_paths()))
+        return [*tensor_table(self.config), *own]
+
+    def is_tied(self) -> bool:
+        """Whether the head is the embedding, stored once or twice."""
+        has_adapter = self.adapters.keys() & {HEAD, EMBEDDING}
+        return not has_adapter and _are_equal(self.tensors[HEAD], self.tensors[EMBEDDING])
+
+    def over(self, base: Base) -> "Checkpoint":
+        """As a change to `base`, whose tensors it takes wherever they are equal."""
+
+        def is_same(ours: Tensor, theirs: Tensor) -> bool:  # in memory, a vector is float32
+            is_vector = len(ours.shape) != 2
+            return (
+                np.array_equal(ours.values(), theirs.values())
+                if is_vector
+                else _are_equal(ours, theirs)
+            )
+
+        theirs = base.checkpoint.tensors
+        same = {
+            p: t for p, t in theirs.items() if p in self.tensors and is_same(self.tensors[p], t)
+        }
+        return replace(self, tensors=self.tensors | same, base=base)
 
     def asked_in_groups_of(self, classes: int) -> "Checkpoint":
         return replace(self, config=replace(self.config, classes_per_query=classes))
 
     def __repr__(self) -> str:
         return f"<Checkpoint: {len(self.tensors)} tensors in the {self.layout} layout>"
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    if one is other or (one.format, one.shape) != (other.format, other.shape):
+        return one is other
+    for parts in zip(np.array_split(one.data, 64), np.array_split(other.data, 64), strict=True):
+        if not np.array_equal(*parts):
+            return False
+        for part in parts:
+            release(part)
+    return True
 
 
 def match_tensors(
@@ -90,7 +166,10 @@ def match_tensors(
     missing = [name for name in table if name not in stored and table[name].path not in optional]
     if missing:
         raise damaged(source, f"lacks the tensor {_first_of(missing)}")
-    if surplus := [name for name in stored if name not in table]:
+    own = {name.removeprefix(OWN): stored[name] for name in stored if name.startswith(OWN)}
+    for name in [name for name in own if name.endswith(SCALAR) and own[name].shape == (1,)]:
+        own[name.removesuffix(SCALAR)] = replace(own.pop(name), shape=())
+    if surplus := [name for name in stored if name not in table and not name.startswith(OWN)]:
         raise damaged(source, f"holds the unknown tensor {_first_of(surplus)}")
     tensors: dict[str, Tensor] = {}
     for name, entry in table.items():
@@ -99,7 +178,7 @@ def match_tensors(
         else:
             shape = entry.shape if stored[name].shape == entry.shape else entry.file_shape
             tensors[entry.path] = replace(tensor_of(source, stored, name, shape), shape=entry.shape)
-    return tensors
+    return own | tensors
 
 
 def tensor_of(source: object, stored: Mapping[str, Tensor], name: str, shape: Shape) -> Tensor:
@@ -172,10 +251,11 @@ def with_stated_ids(fields: Fields, keys: Mapping[str, str], config: Config) -> 
     return replace(config, tokens=tokens)
 
 
-def group_setting(config: Config) -> dict[str, int]:
-    """What a writer adds to a file's settings. The published layouts have no such key."""
-    is_usual = config.classes_per_query == CLASSES_PER_QUERY
-    return {} if is_usual else {GROUP_KEY: config.classes_per_query}
+def own_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What a writer adds to a file's settings. The published layouts have no such keys."""
+    size, edits = checkpoint.config.classes_per_query, checkpoint.edits
+    group = {} if size == CLASSES_PER_QUERY else {GROUP_KEY: size}
+    return {**group, EDITS_KEY: edits.to_text()} if edits else group
 
 
 def gguf_tokenizer(fields: Fields, prefix: str, types_key: str) -> Tokenizer:
@@ -202,7 +282,7 @@ def _grounding_ids(source: object, tokenizer: Tokenizer) -> TokenIds:
         raise damaged(source, "lacks some of the 256 single-byte tokens")
     lower_case = tokenizer.tokens.index("none") if "none" in tokenizer.tokens else -1
     found = {name: added[text] for name, text in _TOKEN_TEXTS.items()}
-    ids = TokenIds(**found, other_none=lower_case)
+    ids = TokenIds(**found, other_none=lower_case, pad=added.get("<|endoftext|>", -1))
     if any(added.get(f"<{n}>") != ids.coord_start + n for n in range(1001)):
         raise damaged(source, "does not have the tokens <0> to <1000> in a row")
     return ids

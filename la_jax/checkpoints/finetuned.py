@@ -1,6 +1,7 @@
 """A fine-tuned run: the weights that it trained, laid over the base model that it names.
 
-finetune.json                 the format's version, the base, the recipe
+finetune.json                 the format's version, the base, the recipe, any edits
+base.gguf                     the base, if it was weights in memory and no file
 checkpoints/N/weights/        after step N: an Orbax tree of adapters and whole tensors
 checkpoints/N/state/          the optimizer and the place in the data, needed only to resume
 best/N/weights/, score.json   the same weights for the step with the best validation score
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from la_jax import demo
-from la_jax.checkpoints.checkpoint import GROUP_KEY, Base, Checkpoint, laid_over
+from la_jax.checkpoints.checkpoint import GROUP_KEY, Base, Checkpoint, Edits, laid_over
 from la_jax.checkpoints.containers import Fields, quoted, release
 from la_jax.checkpoints.orbax import read_marker, restore
 from la_jax.config import CLASSES_PER_QUERY
@@ -35,6 +36,8 @@ MARKER, CHECKPOINTS, BEST, WEIGHTS = "finetune.json", "checkpoints", "best", "we
 SETBACK, SPLIT = "setback.json", "split.json"
 FORMAT, VERSION = "la_jax.finetune", 1
 LORA_A, LORA_B = "/lora_a", "/lora_b"
+LORA_SCALE = 2.0  # alpha over the rank
+OWN_BASE = "base.gguf"
 
 Opener = Callable[..., Checkpoint]  # from a model's name, its `mmproj` and an adapter's `base`
 
@@ -85,6 +88,7 @@ def read(named: Path, folder: Path, open_base: Opener) -> Checkpoint:
         layout=layout,
         files=files_of(folder, base, weights),
         base=base.base or Base(name, base),
+        edits=Edits.among(record) or base.edits,
     )
 
 
@@ -124,6 +128,7 @@ def upgrade(record: Mapping[str, Any]) -> dict[str, Any]:
     """A finetune.json of any version with today's fields."""
     identity = record.get("identity") or {}
     added = {"visual_prompts": 0.0, "mends_digest": UNRECORDED, "images_digest": UNRECORDED}
+    added["edits"] = UNRECORDED
     return {**record, "identity": added | identity if isinstance(identity, dict) else identity}
 
 
@@ -155,7 +160,7 @@ def describe_base(
     if "model_from_run" not in record and "snapshots" in parts and model != demo.NAME:
         commit = parts[len(parts) - parts[::-1].index("snapshots")]  # a branch may move
         record["model"] = f"{record['model'].partition('@')[0]}@{commit}"
-    return record | {"digest": _digest(base), "stamps": _stamps(base)}
+    return record | {"digest": base_digest(base), "stamps": _stamps(base)}
 
 
 def _find_base(folder: Path, record: Fields, open_base: Opener) -> Base:
@@ -172,7 +177,7 @@ def _find_base(folder: Path, record: Fields, open_base: Opener) -> Base:
             problems.insert(0, f"cannot be opened ({str(error).rstrip('.')})")
             continue
         # Hashing takes seconds, so files that were not touched are taken on trust.
-        if _stamps(base) == record.get("stamps") or _digest(base) == record.get("digest"):
+        if _stamps(base) == record.get("stamps") or base_digest(base) == record.get("digest"):
             return Base(model, base)
         problems.insert(0, f"has changed since then ({quoted(model)} holds other weights)")
     raise CheckpointError(
@@ -196,7 +201,7 @@ def _stamps(base: Checkpoint) -> list[list[int]]:
     return [[status.st_size, status.st_mtime_ns] for status in map(Path.stat, base.files)]
 
 
-def _digest(base: Checkpoint) -> str:
+def base_digest(base: Checkpoint) -> str:
     """A digest of weights and settings, so that the files may be moved or renamed."""
     vision, language = base.config.vision, base.config.language
     settings = [vision.heads, vision.mean, vision.std, language.heads, language.rope_base]

@@ -13,6 +13,7 @@ from la_jax.checkpoints import mlx, peft
 from la_jax.checkpoints.checkpoint import (
     PUBLISHED_MAX_PATCHES,
     Checkpoint,
+    Edits,
     make_config,
     match_tensors,
     with_stated_ids,
@@ -79,7 +80,9 @@ def read(folder: Path) -> Checkpoint:
     if not _nested_image_settings(folder):  # the files identify the model, so none that is idle
         present.discard(PROCESSOR)
     files = tuple(folder / name for name in (*shards, *small_files(present)))
-    return Checkpoint(config, tensors, tokenizer, layout, files, adapters)
+    return Checkpoint(
+        config, tensors, tokenizer, layout, files, adapters, edits=Edits.among(settings)
+    )
 
 
 def read_description(folder: Path) -> tuple[Config, Tokenizer]:

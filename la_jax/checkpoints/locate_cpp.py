@@ -5,6 +5,7 @@ from dataclasses import fields
 from la_jax.checkpoints.checkpoint import (
     PUBLISHED_MAX_POSITIONS,
     Checkpoint,
+    Edits,
     gguf_tokenizer,
     make_config,
     match_tensors,
@@ -33,9 +34,9 @@ LANGUAGE_KEYS = {
     "head_size": "lm.head_dim",
     "vocab_size": "lm.vocab_size",
 }
-TOKEN_KEYS = {
-    field.name: f"token.{field.name}" for field in fields(TokenIds) if field.name != "other_none"
-} | {"end": "token.eos"}
+TOKEN_KEYS = {field.name: f"token.{field.name}" for field in fields(TokenIds) if field.repr} | {
+    "end": "token.eos"
+}
 
 
 def read(file: GgufFile) -> Checkpoint:
@@ -63,4 +64,6 @@ def read(file: GgufFile) -> Checkpoint:
         settings, TOKEN_KEYS, make_config(settings, vision, language, tokenizer)
     )
     tensors = match_tensors(file.path, config, file.tensors, "locate_cpp")
-    return Checkpoint(config, tensors, tokenizer, "locate-anything.cpp", (file.path,))
+    return Checkpoint(
+        config, tensors, tokenizer, "locate-anything.cpp", (file.path,), edits=Edits.among(settings)
+    )

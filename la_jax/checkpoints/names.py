@@ -6,6 +6,8 @@ from la_jax.config import Config
 
 EMBEDDING = "language/embedding"
 HEAD = "language/head/weight"
+OWN = "own/"  # in every layout, before the path of a parameter that an edit has added
+SCALAR = "()"  # after such a path: GGUF holds no tensor without an axis
 
 # Each of our modules, with its name in each of these layouts. Files add ".weight" or ".bias".
 _LAYOUTS = ("huggingface", "locate_cpp", "llama_cpp")
@@ -69,6 +71,11 @@ def tensor_table(config: Config) -> list[Entry]:
         *_module("projector/fc1", (width, width)),
         *_language(config),
     ]
+
+
+def own_entry(path: str, shape: Shape) -> Entry:
+    name = OWN + path + SCALAR * (not shape)
+    return Entry(path, shape, shape or (1,), dict.fromkeys(_LAYOUTS, name))
 
 
 def _vision(config: Config) -> list[Entry]:

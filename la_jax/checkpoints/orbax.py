@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from la_jax.checkpoints import huggingface
-from la_jax.checkpoints.checkpoint import Checkpoint, match_tensors
+from la_jax.checkpoints.checkpoint import Checkpoint, Edits, match_tensors
 from la_jax.checkpoints.containers import Fields, damaged, quoted
 from la_jax.checkpoints.names import tensor_table
 from la_jax.errors import CheckpointError, install_extra
 from la_jax.formats import FLOAT_TYPES, Tensor
 
 MARKER, PARAMS = "la_jax.json", "params"
+HAS_OWN = "has_own_parameters"
 FORMAT, VERSION = "la_jax.orbax", 1
 
 Taker = Callable[[np.ndarray], Any]
@@ -73,9 +74,10 @@ def read_marker(path: Path, kind: str, newest: int) -> Fields:
 
 def read(folder: Path) -> Checkpoint:
     """Unlike the other layouts, this one is compressed, so it is read into memory."""
-    read_marker(folder / MARKER, FORMAT, VERSION)
+    marker = read_marker(folder / MARKER, FORMAT, VERSION)
     config, tokenizer = huggingface.read_description(folder)
     weights = sum(math.prod(entry.shape) for entry in tensor_table(config))
+    weights *= 2 if marker.get(HAS_OWN) else 1
     stored = {}
     for path, array in restore(folder / PARAMS, weights).items():
         if not isinstance(array, np.ndarray) or array.dtype not in _FORMATS:
@@ -83,7 +85,8 @@ def read(folder: Path) -> Checkpoint:
         stored[path] = Tensor(_FORMATS[array.dtype], array.shape, array.ravel().view(np.uint8))
     tensors = match_tensors(folder, config, stored, layout=None)
     files = tuple(sorted(path for path in folder.rglob("*") if path.is_file()))
-    return Checkpoint(config, tensors, tokenizer, "Orbax", files)
+    edits = Edits.among(Fields.from_json(folder / huggingface.CONFIG))
+    return Checkpoint(config, tensors, tokenizer, "Orbax", files, edits=edits)
 
 
 def restore(folder: Path, most_weights: int, take: Taker = np.asarray) -> dict[str, Any]:

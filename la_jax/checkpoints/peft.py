@@ -15,7 +15,15 @@ from pathlib import Path
 import numpy as np
 
 from la_jax import demo
-from la_jax.checkpoints.checkpoint import GROUP_KEY, Adapter, Base, Checkpoint, laid_over, tensor_of
+from la_jax.checkpoints.checkpoint import (
+    GROUP_KEY,
+    Adapter,
+    Base,
+    Checkpoint,
+    Edits,
+    laid_over,
+    tensor_of,
+)
 from la_jax.checkpoints.containers import Fields, damaged, quoted, read_safetensors
 from la_jax.checkpoints.names import EMBEDDING, HEAD, Entry, tensor_table
 from la_jax.config import Config
@@ -85,8 +93,10 @@ def read(
     tuned = laid_over(base, tensors, adapters)
     if isinstance(metadata, dict) and re.fullmatch("[1-9][0-9]{0,8}", str(metadata.get(GROUP_KEY))):
         tuned = tuned.asked_in_groups_of(int(metadata[GROUP_KEY]))
+    edits = Edits.among(Fields(source, metadata)) if isinstance(metadata, dict) else None
     return replace(
         tuned,
+        edits=edits or base.edits,
         layout=f"PEFT adapter over {base.layout}",
         files=(source, folder / CONFIG, *base.files),
         base=base.base or Base(name, base),

@@ -154,7 +154,7 @@ def add_decoding_flags(parser: argparse.ArgumentParser, with_batch_size: bool = 
 
 def decoding_options(args: argparse.Namespace) -> dict[str, Any]:
     """The decoding flags that were given, checked, as keywords for `Locator.ask`."""
-    values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+    values = {name: getattr(args, name) for name in Options().plain()}
     given = {name: value for name, value in values.items() if value is not None}
     Options(**given)
     return given

@@ -19,10 +19,10 @@ from tqdm import tqdm
 
 from la_jax.checkpoints import Checkpoint
 from la_jax.checkpoints.names import EMBEDDING, HEAD
-from la_jax.config import check_choice
+from la_jax.config import Config, VisionConfig, check_choice
 from la_jax.conversion import huggingface, locate_cpp, orbax, peft
 from la_jax.conversion.stream import Stream
-from la_jax.errors import OptionError, OutputError
+from la_jax.errors import CheckpointError, EditError, OptionError, OutputError
 from la_jax.files import atomic, cannot_write, check_writable, clear_leftovers, free_name, in_bytes
 from la_jax.formats import FLOAT_TYPES, Format, Tensor
 from la_jax.runs.journal import locked
@@ -73,9 +73,36 @@ def convert(
     """
     target = Path(target)
     layout = check_target(target, layout, tensor_type)
+    if checkpoint.edits:
+        from la_jax.runtime.edited import check_edits  # imports JAX
+
+        try:
+            check_edits(checkpoint.files[0].parent, checkpoint)
+        except EditError as error:
+            raise EditError(f"{error} Its method save then converts it.") from error
+    write_checkpoint(checkpoint, target, layout, tensor_type, threads=threads, progress=progress)
+
+
+def write_checkpoint(
+    checkpoint: Checkpoint,
+    target: Path,
+    layout: str,
+    tensor_type: str | None,
+    *,
+    is_exact: bool = False,
+    threads: int = 0,
+    progress: bool = False,
+) -> None:
+    """To a checked target. With `is_exact`, the types are those that round nothing."""
+    _check_settings(checkpoint.config)
     if layout == "peft":
         checkpoint = peft.trained_part(checkpoint)
-    formats = _choose_formats(checkpoint, layout, tensor_type)
+    if is_exact:
+        formats = _exact_formats(checkpoint, layout)
+    else:
+        formats = _choose_formats(checkpoint, layout, tensor_type)
+    if layout != "peft":
+        formats |= dict.fromkeys(checkpoint.own_paths(), Format.F32)
     quiet = 0.1 if sys.stderr.isatty() else 30  # seconds; a log file gets few updates
     pace: dict[str, Any] = {"delay": 0.5, "mininterval": quiet, "maxinterval": 60}
     bar = tqdm(unit="B", unit_scale=True, disable=not progress, **pace)
@@ -137,6 +164,27 @@ def _choose_formats(checkpoint: Checkpoint, layout: str, name: str | None) -> di
     ):
         log.warning("The source is quantized, so the result keeps its rounding errors.")
     return formats
+
+
+def _exact_formats(checkpoint: Checkpoint, layout: str) -> dict[str, Format]:
+    tensors = checkpoint.tensors
+    formats = {p: Format.F32 if p in checkpoint.adapters else t.format for p, t in tensors.items()}
+    if layout == "gguf":  # which alone can mix types, and leave out a tied head
+        if checkpoint.is_tied():
+            del formats[HEAD]
+        kept = (
+            p for p, kind in formats.items() if kind.gguf_id >= 0 and len(tensors[p].shape) == 2
+        )
+        return dict.fromkeys(formats, Format.F32) | {path: formats[path] for path in kept}
+    first, *others = set(formats.values())
+    return dict.fromkeys(formats, first if first in FLOAT_TYPES and not others else Format.F32)
+
+
+def _check_settings(config: Config) -> None:
+    if config.vision.norm_eps != VisionConfig.norm_eps or not config.language.qkv_bias:
+        raise CheckpointError(
+            "No layout holds a vision norm_eps or a qkv_bias of your own: set it in a subclass."
+        )
 
 
 def _move_unless_taken(draft: Path, target: Path) -> None:

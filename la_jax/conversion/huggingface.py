@@ -8,10 +8,8 @@ import numpy as np
 
 from la_jax.checkpoints import Checkpoint
 from la_jax.checkpoints import huggingface as layout
-from la_jax.checkpoints.checkpoint import group_setting
-from la_jax.checkpoints.containers import release
-from la_jax.checkpoints.names import EMBEDDING, HEAD, Shape
-from la_jax.checkpoints.peft import entries_by_name
+from la_jax.checkpoints.checkpoint import own_settings
+from la_jax.checkpoints.names import EMBEDDING, Shape
 from la_jax.config import VisionConfig
 from la_jax.conversion.stream import Stream
 from la_jax.errors import CheckpointError
@@ -48,7 +46,7 @@ def write(stream: Stream, folder: Path) -> None:
     from huggingface_hub import split_state_dict_into_shards_factory  # slow to import
 
     write_description(stream, folder)
-    entries = entries_by_name(stream.checkpoint.config)
+    entries = {entry.names["huggingface"]: entry for entry in stream.checkpoint.table()}
     split = split_state_dict_into_shards_factory(
         entries,
         get_storage_size=lambda entry: stream.size(entry.path),
@@ -112,7 +110,7 @@ def _model_settings(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
             f"config.json cannot hold a vision rotary base of {vision.rope_base}: convert to GGUF."
         )
     architecture = "LocateAnythingForConditionalGeneration"
-    tied = _head_is_embedding(checkpoint)
+    tied = checkpoint.is_tied()  # transformers discards the stored head of a tied model
     return {
         "model_type": "locateanything",
         "architectures": [architecture],
@@ -123,7 +121,7 @@ def _model_settings(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
         "torch_dtype": dtype,
         "tie_word_embeddings": tied,
         "mlp_connector_layers": 2,
-        **group_setting(config),
+        **own_settings(checkpoint),
         **{key: getattr(tokens, ours) for ours, key in layout.TOP_TOKEN_KEYS.items()},
         "vision_config": {
             "model_type": "moonvit",
@@ -151,21 +149,6 @@ def _model_settings(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
             "switch_token_id": tokenizer.token_id("<switch>"),
         },
     }
-
-
-def _head_is_embedding(checkpoint: Checkpoint) -> bool:
-    """transformers discards the stored head of a tied model, so only say tied when it is true."""
-    head, embedding = checkpoint.tensors[HEAD], checkpoint.tensors[EMBEDDING]
-    if head.format is not embedding.format or checkpoint.adapters.keys() & {HEAD, EMBEDDING}:
-        return False
-    for parts in zip(
-        np.array_split(head.data, 64), np.array_split(embedding.data, 64), strict=True
-    ):
-        if not np.array_equal(*parts):
-            return False
-        for part in parts:
-            release(part)
-    return True
 
 
 def _image_settings(vision: VisionConfig) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import gguf
 import numpy as np
 
 from la_jax.checkpoints import Checkpoint
-from la_jax.checkpoints.checkpoint import NORMAL, USER_DEFINED, group_setting
+from la_jax.checkpoints.checkpoint import NORMAL, USER_DEFINED, own_settings
 from la_jax.checkpoints.locate_cpp import ARCHITECTURE, LANGUAGE_KEYS, TOKEN_KEYS, VISION_KEYS
-from la_jax.checkpoints.names import EMBEDDING, tensor_table
+from la_jax.checkpoints.names import EMBEDDING
 from la_jax.conversion.stream import Stream
 from la_jax.errors import CheckpointError
 from la_jax.formats import Format
@@ -40,7 +40,7 @@ def formats(checkpoint: Checkpoint, wanted: Format) -> dict[str, Format]:
 
 
 def write(stream: Stream, path: Path) -> None:
-    table = tensor_table(stream.checkpoint.config)
+    table = [entry for entry in stream.checkpoint.table() if entry.path in stream.formats]
     header = gguf.GGUFWriter(path, ARCHITECTURE)
     add: dict[type, Any] = {
         int: header.add_uint32,
@@ -93,7 +93,7 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
         **{key: getattr(config.tokens, ours) for ours, key in TOKEN_KEYS.items()},
         "token.switch": tokenizer.token_id("<switch>"),
         "token.bos": tokenizer.token_id("<|endoftext|>"),
-        **group_setting(config),
+        **own_settings(checkpoint),
         "image.mean": list(vision.mean),
         "image.std": list(vision.std),
         "tokenizer.model": "gpt2",

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from la_jax.checkpoints.orbax import FORMAT, MARKER, PARAMS, VERSION, quiet_orbax, writer
+from la_jax.checkpoints.names import OWN
+from la_jax.checkpoints.orbax import FORMAT, HAS_OWN, MARKER, PARAMS, VERSION, quiet_orbax, writer
 from la_jax.conversion.huggingface import write_description, write_json
 from la_jax.conversion.stream import Stream
 from la_jax.formats import FLOAT_TYPES
@@ -33,9 +34,13 @@ class _Promise:
 def write(stream: Stream, folder: Path) -> None:
     from flax.traverse_util import unflatten_dict  # imports JAX, which other layouts do without
 
-    tree = unflatten_dict({path: _Promise(stream, path) for path in stream.formats}, sep="/")
+    own = stream.checkpoint.own_paths()
+    leaves = {OWN * (path in own) + path: _Promise(stream, path) for path in stream.formats}
+    tree = unflatten_dict(leaves, sep="/")
     write_description(stream, folder)
-    write_json(folder / MARKER, {"format": FORMAT, "version": VERSION})
+    write_json(
+        folder / MARKER, {"format": FORMAT, "version": VERSION} | ({HAS_OWN: True} if own else {})
+    )
     with quiet_orbax() as ocp:
         try:
             with ocp.Checkpointer(writer(ocp, _Promise)) as checkpointer:

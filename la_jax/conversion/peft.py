@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from la_jax import demo
 from la_jax.checkpoints import Checkpoint
-from la_jax.checkpoints.checkpoint import GROUP_KEY
+from la_jax.checkpoints.checkpoint import GROUP_KEY, own_settings
 from la_jax.checkpoints.names import EMBEDDING, HEAD, tensor_table
 from la_jax.checkpoints.peft import BASE_KEY, CONFIG, WEIGHTS, WRAPPER
 from la_jax.conversion.huggingface import write_json, write_safetensors
@@ -30,6 +30,8 @@ def trained_part(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.base is None or not checkpoint.adapters:
         raise _cannot("it is no LoRA run or adapter over a base model")
     base = checkpoint.base.checkpoint
+    if checkpoint.own_paths():
+        raise _cannot("an edit has added parameters to it")
     if base.adapters:
         raise _cannot("its base has unmerged adapters of its own")
     table = tensor_table(checkpoint.config)
@@ -90,8 +92,8 @@ def write(stream: Stream, folder: Path) -> None:
     write_json(folder / CONFIG, settings)
     contents = {WRAPPER + name: (name, tensor.shape) for name, tensor in tensors.items()}
     # Not among the settings, since PEFT complains of a key that it does not know.
-    group = {GROUP_KEY: str(stream.checkpoint.config.classes_per_query)}
-    write_safetensors(stream, contents, folder / WEIGHTS, **group)
+    own = {GROUP_KEY: stream.checkpoint.config.classes_per_query} | own_settings(stream.checkpoint)
+    write_safetensors(stream, contents, folder / WEIGHTS, **{k: str(v) for k, v in own.items()})
 
 
 def _float32(values: NDArray[np.float32]) -> Tensor:

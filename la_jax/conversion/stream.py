@@ -45,7 +45,7 @@ class Stream:
         return self.formats[path].byte_count(math.prod(self.checkpoint.tensors[path].shape))
 
     def pieces(self, path: str) -> Iterator[Bytes]:
-        shape = self.checkpoint.tensors[path].shape
+        shape = self.checkpoint.tensors[path].shape or (1,)
         rows_at_once = max(1, _PIECE_WEIGHTS // math.prod(shape[1:]))
         spans = [slice(row, row + rows_at_once) for row in range(0, shape[0], rows_at_once)]
         for first in range(0, len(spans), _PIECES_AT_ONCE):
@@ -57,7 +57,7 @@ class Stream:
 
     def _encode(self, path: str, rows: slice) -> Bytes:
         source, kind = self.checkpoint.tensors[path], self.formats[path]
-        stored = source.data.reshape(source.shape[0], -1)[rows]
+        stored = source.data.reshape(*source.shape[:1] or (1,), -1)[rows]
         adapter = self.checkpoint.adapters.get(path)
         with np.errstate(all="ignore"):  # whatever is not finite is refused just below
             values = Tensor(

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 from la_jax.decoding import rules, steps
 from la_jax.decoding.grammar import Parse
 from la_jax.decoding.loop import step_of
-from la_jax.decoding.sampling import Sampling
+from la_jax.decoding.sampling import Sampling, filtered
 from la_jax.decoding.state import BLOCK, Method, State
 from la_jax.errors import EditError
 from la_jax.model.composite import LocateAnything
@@ -30,7 +30,7 @@ from la_jax.ops.hook_points import reading
 from la_jax.ops.masks import causal, padding_unless
 from la_jax.source import functions_digest
 
-PIN = "b5366d53c72d773c"  # of the steps that this file agrees with
+PIN = "ef99fccbf7a10c3e"  # of the steps that this file agrees with
 
 _BLOCKS_AT_ONCE = 8  # whose logits exist at a time, or as many tokens' as they have
 
@@ -39,6 +39,7 @@ class Forced(NamedTuple):
     """For each place in the answer. Past its end, and past a missing block, they mean nothing."""
 
     log_probabilities: Float[Array, " room"]
+    drawn: Float[Array, " room"]  # the same as a token step draws them, after the sampling filters
     starts_step: Bool[Array, " room"]
     from_block: Bool[Array, " room"]
     lacks_block: Bool[Array, " room"]  # a block step starts here, but `starts` did not say so
@@ -98,26 +99,28 @@ def force(
         hidden, after = steps.forward(model, state, whole)
 
     @jax.checkpoint
-    def of_token(place: Array) -> Array:
+    def of_token(place: Array) -> tuple[Array, ...]:
         x = jnp.where(place < state.length, hidden[place - 1 - state.cached], 0)
-        return jax.nn.log_softmax(model.language.logits(x))[tokens[place]]
+        logits = steps.predict(model, x[None], state, place[None], jnp.array([False]))
+        both = logits, filtered(logits, tokens, place[None], sampling)
+        return tuple(jax.nn.log_softmax(each[0])[tokens[place]] for each in both)
 
     @jax.checkpoint
     def of_block(block: tuple[Array, Array, Parse]) -> _Block:
         x, length, parse = block
         guard = state.guard and state.guard._replace(grammar=state.guard.grammar.at(parse))
         there = state.updated(guard=guard)
-        return _read_block(method, sampling, there, model.language.logits(x), length)
+        return _read_block(model, method, sampling, there, x, length)
 
-    singly = lax.map(of_token, first + jnp.arange(room), batch_size=BLOCK * _BLOCKS_AT_ONCE)
+    singly, drawn = lax.map(of_token, first + jnp.arange(room), batch_size=BLOCK * _BLOCKS_AT_ONCE)
     if not len(starts):
         never = jnp.zeros(room, bool)
-        return Forced(singly, ~never, never, never), after.cache
+        return Forced(singly, drawn, ~never, never, never), after.cache
     answer = tokens[first + jnp.arange(room)]
     parses = jax.tree.map(lambda field: field[starts], _parses(state, answer))
     each = hidden[inputs:].reshape(len(starts), BLOCK, -1), first + starts, parses
     blocks = lax.map(of_block, each, batch_size=_BLOCKS_AT_ONCE)
-    return _walk(method, answer, singly, starts, blocks), after.cache
+    return _walk(method, answer, singly, starts, blocks)._replace(drawn=drawn), after.cache
 
 
 def _parses(state: State, answer: Array) -> Parse | None:
@@ -129,13 +132,13 @@ def _parses(state: State, answer: Array) -> Parse | None:
 
 
 def _read_block(
-    method: Method, sampling: Sampling, state: State, logits: Array, length: Array
+    model: LocateAnything, method: Method, sampling: Sampling, state: State, x: Array, length: Array
 ) -> _Block:
     ids, fallback, index = method.config.tokens, method.mode.fallback, jnp.arange(BLOCK)
     wanted, is_left = state.record.token[length + index], length + index < state.length
-    scores, picks = steps.choose(
-        lax.stop_gradient(logits), state, jnp.full(BLOCK, length), jnp.full(BLOCK, True), sampling
-    )
+    rows = jnp.full(BLOCK, length), jnp.full(BLOCK, True)
+    logits = steps.predict(model, x, state, *rows)
+    scores, picks = lax.stop_gradient(steps.choose(logits, state, *rows, sampling))
     p, own = jax.nn.softmax(scores), steps.commit_of_block(method, state, scores, picks)
     given = jnp.where(is_left & (index < rules.unit_length(wanted, ids)), wanted, ids.null)
     if fallback:
@@ -160,7 +163,7 @@ def _walk(method: Method, answer: Array, singly: Array, starts: Array, blocks: _
         alone = rules.commit_token(answer[place], method.config.tokens, falls_back=True)
         in_blocks = jnp.where(from_block, blocks.in_blocks[block], alone.in_blocks)
         log_p = jnp.where(from_block, blocks.log_probabilities[block, offset], singly[place])
-        found = Forced(log_p, is_new, from_block, opens & (starts[block] != place))
+        found = Forced(log_p, log_p, is_new, from_block, opens & (starts[block] != place))
         return (block, offset, jnp.maximum(left - 1, 0), in_blocks), found
 
     zero = jnp.int32(0)

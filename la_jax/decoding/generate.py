@@ -1,4 +1,4 @@
-"""The functional core: the whole job as one pure function, and scoring an answer as another."""
+"""The whole job as one pure function, and scoring an answer as another."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from la_jax.config import Config, Options
+from la_jax.config import Options
 from la_jax.decoding import forcing
 from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.loop import advance
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import BLOCK, STEP_SLOTS, Method, begin
-from la_jax.model.composite import ImageTokens, LocateAnything, check_image_tokens
+from la_jax.model.composite import ImageTokens, LocateAnything, checked_prompt, encoded
 from la_jax.model.qwen2 import empty_cache
 from la_jax.modes import MODES
 from la_jax.ops.weights import Params
@@ -30,21 +30,6 @@ class Generation(NamedTuple):
     stop: Int[Array, ""]
 
 
-def generate(
-    config: Config,
-    params: Params,
-    pixels: Float[Array, "y x 3"],
-    token_ids: Int[Array, " prompt"],
-    options: Options = Options(),  # noqa: B008 (frozen)
-    key: Key[Array, ""] | None = None,
-    *,
-    grammar: Grammar | None = None,
-    model_class: type[LocateAnything] = LocateAnything,
-) -> Generation:
-    """Answer one prompt. Under `jax.jit`, `config`, `options` and `model_class` are static."""
-    return generate_with(model_class(config), params, pixels, token_ids, options, key, grammar)
-
-
 def generate_with(
     model: LocateAnything,
     params: Params,
@@ -54,24 +39,25 @@ def generate_with(
     key: Key[Array, ""] | None = None,
     grammar: Grammar | None = None,
 ) -> Generation:
-    config, length, budget = model.config, len(token_ids), options.max_new_tokens
+    config, budget = model.config, options.max_new_tokens
     patches, grid = to_patches(pixels, config.vision)
-    fits = check_image_tokens(config, token_ids, config.vision.image_tokens(grid))
-    slots, bound = length + budget + STEP_SLOTS, model.bind({"params": params})
-    image_tokens = jnp.where(fits, bound.encode_image(patches, grid), jnp.nan)
-    _, cache = bound.prefill(token_ids[:-1], image_tokens, empty_cache(config.language, slots))
+    ids, length, fits = checked_prompt(config, token_ids, config.vision.image_tokens(grid))
+    slots, bound = len(ids) + budget + STEP_SLOTS, model.bind({"params": params})
+    image_tokens = jnp.where(fits, encoded(bound, patches, grid), jnp.nan)
+    empty = empty_cache(config.language, slots)
+    _, cache = bound.prefill(ids[:-1], image_tokens, empty, 0, length - 1)
 
-    tokens = jnp.zeros(slots, jnp.int32).at[:length].set(token_ids)
+    tokens = jnp.pad(ids, (0, slots - len(ids)))
     key = item_key(options.seed, 0) if key is None else key
     method = Method(config, MODES[options.mode], options.guard)
     state = begin(method.mode, cache, tokens, length, budget, key, method.grammar(grammar))
     state = advance(model, params, method, Sampling.of(options), state, budget)
 
-    answer = slice(length, length + budget + BLOCK - 1)  # a block may pass the budget
-    used = jnp.arange(slots) < state.length
+    answer = length + jnp.arange(budget + BLOCK - 1)  # a block may pass the budget
+    used = answer < state.length
     return Generation(
-        jnp.where(used, state.record.token, -1)[answer],
-        jnp.where(used, state.record.probability, 0)[answer],
+        jnp.where(used, state.record.token[answer], -1),
+        jnp.where(used, state.record.probability[answer], 0),
         state.length - length,
         state.steps,
         state.stop,
@@ -83,30 +69,6 @@ def item_key(seed: Array | int, index: Array | int) -> Key[Array, ""]:
     return jax.random.fold_in(jax.random.key(seed), index)
 
 
-def score(
-    config: Config,
-    params: Params,
-    image: Float[Array, "y x 3"] | ImageTokens,
-    token_ids: Int[Array, " prompt"],
-    answer_ids: Int[Array, " answer"],
-    options: Options = Options(),  # noqa: B008 (frozen)
-    *,
-    grammar: Grammar | None = None,
-    model_class: type[LocateAnything] = LocateAnything,
-) -> Float[Array, " answer"]:
-    """The log-probability of each token of an answer, given pixels or the image's tokens.
-
-    Under `jax.jit`, `config`, `options` and `model_class` are static.
-    """
-    model = model_class(config).bind({"params": params})
-    if image.ndim == 3:
-        image = model.encode_image(*to_patches(image, config.vision))
-    method = Method(config, MODES[options.mode], options.guard)
-    # The answer may be traced, so a block is placed at each of its tokens.
-    starts = jnp.arange(len(answer_ids) if forcing.takes_blocks(method.mode) else 0)
-    return score_at(model, method, options, image, token_ids, answer_ids, starts, grammar)
-
-
 def score_at(
     model: LocateAnything,
     method: Method,
@@ -116,16 +78,28 @@ def score_at(
     answer_ids: Int[Array, " answer"],
     starts: Int[Array, " blocks"],
     grammar: Grammar | None,
-) -> Float[Array, " answer"]:
-    """The same for the bound model, where it is known at which places block steps start."""
-    config, first, room = method.config, len(token_ids), len(answer_ids)
-    fits = check_image_tokens(config, token_ids, len(image_tokens))
-    slots = first + room + BLOCK * (len(starts) + 1)
-    _, cache = model.prefill(token_ids[:-1], image_tokens, empty_cache(config.language, slots))
-    tokens = jnp.concatenate([jnp.asarray(ids, jnp.int32) for ids in (token_ids, answer_ids)])
-    tokens = jnp.pad(tokens, (0, slots - len(tokens)))
+) -> forcing.Forced:
+    """Force an answer on the bound model, given the places at which block steps may start.
+
+    From the first -1 on, and after <|im_end|>, the answer is padding, whose log-probability is 0.
+    """
+    config, answer, room = method.config, jnp.asarray(answer_ids, jnp.int32), len(answer_ids)
+    ids, first, fits = checked_prompt(config, token_ids, len(image_tokens))
+    has_ended = jnp.append(False, answer[:-1] == config.tokens.end)
+    is_used = jnp.cumsum((answer < 0) | has_ended) == 0
+    slots = len(ids) + room + BLOCK * (len(starts) + 1)
+    empty = empty_cache(config.language, slots)
+    _, cache = model.prefill(ids[:-1], image_tokens, empty, 0, first - 1)
+    tokens = jnp.pad(ids, (0, slots - len(ids))).at[first + jnp.arange(room)].set(answer * is_used)
     key = item_key(options.seed, 0)
     state = begin(method.mode, cache, tokens, first, room, key, method.grammar(grammar))
-    state = state.updated(length=state.limit)
+    state = state.updated(length=state.length + is_used.sum())
+    starts = jnp.where(starts < is_used.sum(), starts, -1)
     forced, _ = forcing.force(model, method, Sampling.of(options), state, starts, room, room)
-    return jnp.where(fits, forced.log_probabilities, jnp.nan)
+
+    def of_answer(x: Array) -> Array:
+        return jnp.where(fits, jnp.where(is_used, x, 0), jnp.nan)
+
+    return forced._replace(
+        log_probabilities=of_answer(forced.log_probabilities), drawn=of_answer(forced.drawn)
+    )

@@ -129,6 +129,17 @@ class Grammar:
         kept = Commit(tokens, length, tokens[length - 1] == self.ids.end, ~is_open[length - 1])
         return jax.tree.map(lambda *each: jnp.where(self.applies, *each), kept, commit)
 
+    def valid_until(self, tokens: Array, start: Array, end: Array) -> Int[Array, ""]:
+        """The place of the first invalid token from `start` on, or `end`."""
+
+        def goes_on(read: tuple[Parse, Array]) -> Array:
+            return (read[1] < end) & self.at(read[0]).allows(tokens[read[1]])
+
+        def read_one(read: tuple[Parse, Array]) -> tuple[Parse, Array]:
+            return self.at(read[0]).after(tokens[read[1]]).parse, read[1] + 1
+
+        return lax.while_loop(goes_on, read_one, (self.parse, start))[1]
+
     def after(self, token: Int[Array, ""]) -> "Grammar":
         """It follows an invalid token too, as best it can."""
         ids, parse, in_label = self.ids, self.parse, self.is_at(Phase.IN_LABEL)

@@ -25,6 +25,7 @@ from la_jax.decoding.sampling import Logits, Sampling, filtered, pick
 from la_jax.decoding.state import BLOCK, Method, State, append
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import Hidden
+from la_jax.ops.hook_points import Predicting, processed
 from la_jax.ops.masks import SpanMask, causal, padding_unless
 
 Step = Callable[[LocateAnything, Method, Sampling, State], State]
@@ -46,8 +47,9 @@ class Draft(NamedTuple):
 def token_step(model: LocateAnything, method: Method, sampling: Sampling, state: State) -> State:
     """One token, from a state whose cache lacks only the last token."""
     hidden, fed = forward(model, state, uncached_inputs(state, 1))
-    logits = model.language.logits(hidden)
-    _, (token,) = choose(logits, state, state.length[None], jnp.array([False]), sampling)
+    rows = state.length[None], jnp.array([False])
+    logits = predict(model, hidden, state, *rows)
+    _, (token,) = choose(logits, state, *rows, sampling)
     commit = rules.commit_token(token, method.config.tokens, falls_back=bool(method.mode.fallback))
     p = jnp.full(BLOCK, jax.nn.softmax(logits[0])[token])
     return append(method, fed.updated(cached=state.length), commit, p, jnp.zeros(BLOCK))
@@ -58,9 +60,9 @@ def block_step(model: LocateAnything, method: Method, sampling: Sampling, state:
     hidden, fed = forward(model, state, uncached_and_block_inputs(method.config, state))
     last = state.length - 1 - state.cached
     sources = jnp.where(state.in_blocks, BLOCK + jnp.arange(BLOCK), last)
-    logits = model.language.logits(hidden[sources])
-    is_block = jnp.full(BLOCK, state.in_blocks)
-    scores, picks = choose(logits, state, jnp.full(BLOCK, state.length), is_block, sampling)
+    rows = jnp.full(BLOCK, state.length), jnp.full(BLOCK, state.in_blocks)
+    logits = predict(model, hidden[sources], state, *rows)
+    scores, picks = choose(logits, state, *rows, sampling)
 
     commit = jax.tree.map(
         lambda of_block, of_token: jnp.where(state.in_blocks, of_block, of_token),
@@ -79,9 +81,10 @@ def verified_step(model: LocateAnything, method: Method, sampling: Sampling, sta
     """
     ids, index = method.config.tokens, jnp.arange(BLOCK)
     hidden, fed = forward(model, state, uncached_and_block_inputs(method.config, state))
-    logits = model.language.logits(hidden)
     known = state.length + jnp.concatenate([index, jnp.full(BLOCK, state.drafted)])
-    scores, picks = choose(logits, state, known, jnp.arange(2 * BLOCK) >= BLOCK, sampling)
+    rows = known, jnp.arange(2 * BLOCK) >= BLOCK
+    logits = predict(model, hidden, state, *rows)
+    scores, picks = choose(logits, state, *rows, sampling)
 
     draft = Draft(lax.dynamic_slice(state.record.token, (state.length,), (BLOCK,)), state.drafted)
     chosen = picks[:BLOCK]
@@ -167,6 +170,13 @@ def forward(model: LocateAnything, state: State, inputs: StepInputs) -> tuple[Hi
     return hidden, state.updated(cache=cache)
 
 
+def predict(
+    model: LocateAnything, hidden: Hidden, state: State, known: Array, is_block: Array
+) -> Logits:
+    """The logits, after any hook or processor, of inputs that have each seen `known` tokens."""
+    return processed(model.language.logits(hidden), _predicting(state, known, is_block))
+
+
 def choose(
     logits: Logits, state: State, known: Array, is_block: Array, sampling: Sampling
 ) -> tuple[Logits, Array]:
@@ -175,12 +185,18 @@ def choose(
     Randomness belongs to a place in the answer and not to a step, so a verified step samples what
     token steps would. The first pick, which is for the answer's next token, keeps to the grammar.
     """
+    rows = _predicting(state, known, is_block)
+    logits = processed(logits, rows)  # unless they are from `predict`
     scores = filtered(logits, state.record.token, known, sampling)
-    place = known - state.prompt_length + jnp.where(is_block, jnp.arange(len(known)) % BLOCK, 0)
-    picks = pick(scores, jax.random.wrap_key_data(state.key), 2 * place + is_block, sampling)
+    picks = pick(scores, jax.random.wrap_key_data(state.key), 2 * rows.places + is_block, sampling)
     if state.guard is not None:
         picks = picks.at[0].set(state.guard.grammar.mended(picks[0], logits[0]))
     return scores, picks
+
+
+def _predicting(state: State, known: Array, is_block: Array) -> Predicting:
+    in_block = jnp.where(is_block, jnp.arange(len(known)) % BLOCK, -1)
+    return Predicting(state.record.token, state.prompt_length, known, in_block)
 
 
 def _probabilities(logits: Logits, tokens: Array) -> Array:

@@ -1,6 +1,6 @@
 """What the model is asked about each sample, in our way or in the paper's."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, get_args
 
 from la_jax import prompts
@@ -71,7 +71,7 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("protocol", "ask_for", "classes_per_query")}
-        return own | self.keywords()
+        return own | {k: v for k, v in self.keywords().items() if k != "logits_processor"}
 
     def keywords(self) -> dict[str, Any]:
         """For `Locator.ask_many`."""
@@ -79,7 +79,7 @@ class Settings:
             "tile": list(self.tiling.size),
             "tile_overlap": self.tiling.overlap,
         }
-        return asdict(self.options) | (tiles or {})
+        return vars(self.options) | (tiles or {})
 
     def departures(self, dataset: Dataset) -> list[str]:
         """The settings that are not the paper's. It sets no seed, so any will do."""

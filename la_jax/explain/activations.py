@@ -1,7 +1,7 @@
 """Reading any activation by its name, and comparing two models' activations layer by layer."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from la_jax.explain.capture import Stage, Weights, encode_image, on_host, stack_
 from la_jax.explain.figures import LINE_COLOURS, RULE, Figure, legend, sheet, tidy
 from la_jax.explain.replay import Replay, prefill
 from la_jax.runtime.definition import program
-from la_jax.runtime.hooks.names import WEIGHTS, in_order, layer_of, matching
+from la_jax.runtime.hooks.names import LOGITS, SCORES, WEIGHTS, in_order, layer_of, matching
 
 # The residual stream from end to end: what a port is compared on.
 STAGES = (
@@ -23,7 +23,6 @@ STAGES = (
     *("language/layer_*", "language/final_norm"),
 )
 
-_WEIGHTS = f"/heads/{WEIGHTS}"
 _Part = tuple[tuple[Any, ...], slice | list[int]]  # a stage with its inputs, and the tokens to keep
 
 
@@ -43,20 +42,52 @@ def names(replay: Replay) -> list[str]:
 
 def collect(replay: Replay, patterns: Sequence[str], answer: bool) -> dict[str, np.ndarray]:
     wanted = matching(names(replay), patterns)
-    kinds = {name: (name.startswith("language/"), name.endswith(_WEIGHTS)) for name in wanted}
+    readers = {name: _reader_of(name) for name in wanted}
     found: dict[str, np.ndarray] = {}
-    for kind in dict.fromkeys(kinds.values()):
-        alike = tuple(name for name in wanted if kinds[name] == kind)
-        in_language, are_weights = kind
-        if in_language:
-            arrays = (_language_weights if are_weights else _language)(replay, alike, answer)
-        else:
-            arrays = (_vision_weights if are_weights else _vision)(replay, alike)
-        found |= zip(alike, arrays, strict=True)
+    for read in dict.fromkeys(readers.values()):
+        alike = tuple(name for name in wanted if readers[name] is read)
+        found |= zip(alike, read(replay, alike, answer), strict=True)
     return {name: found[name] for name in wanted}
 
 
-def _vision(replay: Replay, wanted: tuple[str, ...]) -> Iterator[np.ndarray]:
+def _reader_of(name: str) -> Callable[[Replay, tuple[str, ...], bool], Iterator[np.ndarray]]:
+    in_language = name.startswith("language/")
+    if name.endswith(f"/heads/{WEIGHTS}"):
+        return _language_weights if in_language else _vision_weights
+    if name.endswith(f"/heads/{SCORES}"):
+        return _language_scores if in_language else _vision_scores
+    return _logits if name == LOGITS else _language if in_language else _vision
+
+
+def _logits(replay: Replay, _: tuple[str, ...], answer: bool) -> Iterator[np.ndarray]:
+    if answer:
+        yield replay.logits(map(replay.source, range(len(replay.result.token_ids))))
+    else:
+        (hidden,) = _language(replay, ("language/final_norm",), answer)
+        yield replay.logits_of(hidden, 1 + np.arange(len(hidden)), np.full(len(hidden), -1))
+
+
+def _vision_scores(replay: Replay, wanted: tuple[str, ...], _: bool) -> Iterator[np.ndarray]:
+    tower, count = replay.tower, math.prod(replay.tower.grid)
+    found = capture.scores(tower.definition, tower.params, encode_image, wanted, *tower.inputs)
+    return (on_host(found[name])[:count, :, :count].copy() for name in wanted)
+
+
+def _language_scores(replay: Replay, wanted: tuple[str, ...], answer: bool) -> Iterator[np.ndarray]:
+    """By the key's position, with -inf past the keys that a token sees."""
+    rows: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
+    for (stage, *inputs), kept in _answer_parts(replay) if answer else _prompt_parts(replay):
+        found = capture.scores(replay.definition, replay.params, stage, wanted, *inputs)
+        for name in wanted:
+            rows[name] += [row[:, ~np.isnan(row[0])] for row in on_host(found[name])[kept]]
+    for each in rows.values():
+        scores = np.full((len(each), len(each[0]), max(x.shape[1] for x in each)), -np.inf, "f")
+        for filled, row in zip(scores, each, strict=True):
+            filled[:, : row.shape[1]] = row
+        yield scores
+
+
+def _vision(replay: Replay, wanted: tuple[str, ...], _: bool) -> Iterator[np.ndarray]:
     tower = replay.tower
     found = capture.activations(tower.definition, tower.params, encode_image, wanted, *tower.inputs)
     for name in wanted:
@@ -64,7 +95,7 @@ def _vision(replay: Replay, wanted: tuple[str, ...]) -> Iterator[np.ndarray]:
         yield on_host(found[name])[: math.prod(grid)].copy()
 
 
-def _vision_weights(replay: Replay, wanted: tuple[str, ...]) -> Iterator[np.ndarray]:
+def _vision_weights(replay: Replay, wanted: tuple[str, ...], _: bool) -> Iterator[np.ndarray]:
     layers: Any = tuple(map(layer_of, wanted))
     count = math.prod(replay.tower.grid)
     for weights in replay.tower.attention(layers).values():

@@ -27,11 +27,12 @@ from la_jax.errors import EditError
 from la_jax.model.composite import LocateAnything
 from la_jax.model.layers import DotProductAttention
 from la_jax.ops import api as ops
-from la_jax.ops import reference
-from la_jax.ops.masks import Mask, is_padding, per_token, span_mask
+from la_jax.ops import hook_points, reference
+from la_jax.ops.masks import Mask, dense_mask, is_padding, per_token, span_mask
 from la_jax.ops.weights import Params
 from la_jax.runtime.definition import Interceptor, Program, program
 from la_jax.runtime.engine import Engine
+from la_jax.runtime.hooks.names import SCORES
 from la_jax.runtime.scene import Scene
 
 log = logging.getLogger(__name__)
@@ -172,7 +173,8 @@ def _observer(during: Callable[..., tuple[Array, Weights]]) -> Interceptor:
             return attend(*args, **kwargs)
         if _is_inherited_call(module, context.orig_method.func):
             return attend(*args, **kwargs)  # through `super()`, in a call that is being observed
-        mixed, weights = during(module, attend, *_INPUTS.bind(module, *args, **kwargs).args[1:])
+        q, k, v, mask, *gaps = _INPUTS.bind(module, *args, **kwargs).args[1:]
+        mixed, weights = during(module, lambda *four: attend(*four, *gaps), q, k, v, mask)
         module.sow(_ATTENTION, "weights", weights)
         return mixed
 
@@ -188,6 +190,28 @@ def _is_inherited_call(module: nn.Module, method: Any) -> bool:
 
 _measure = _observer(lambda _, *call: Measured.during(*call))
 _compute = _observer(lambda module, *call: Computed.during(module.backend, *call))
+
+
+def _sow_scores(attend: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    """By the reference's formula, after any hook. A key that a token does not see has NaN."""
+    module: nn.Module = context.module
+    if isinstance(module, DotProductAttention) and context.method_name == "__call__":
+        q, k, _, mask, *gaps = _INPUTS.bind(module, *args, **kwargs).args[1:]
+
+        def sow(scores: Array) -> Array:
+            if hooks := hook_points.listener.get():
+                scores = hooks.scores(module.path, scores)
+            scores = jnp.where(gaps[0], -jnp.inf, scores) if gaps else scores
+            is_seen = dense_mask(mask, len(q), len(k))[:, None]
+            module.sow("intermediates", SCORES, jnp.where(is_seen, scores, jnp.nan))
+            return scores
+
+        dtype = ops.operand_type(module.backend)
+        reference.attention_weights(q, k, per_token(mask, len(q)), dtype, sow)
+    return attend(*args, **kwargs)
+
+
+scores = program(static=["stage", "names"], observer=_sow_scores)(activations.function)
 
 
 def _by_layer(state: Mapping[str, Any]) -> dict[int, Weights]:

@@ -24,7 +24,7 @@ from la_jax.explain import capture
 from la_jax.explain.capture import Stage, Tower, on_host
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import KVCache
-from la_jax.ops.hook_points import reading
+from la_jax.ops.hook_points import Predicting, processed, reading
 from la_jax.ops.weights import Params
 from la_jax.processing.chat import check_fits, query_ids
 from la_jax.prompts import Prompt
@@ -129,9 +129,20 @@ class Replay:
         return moved
 
     def logits(self, sources: Iterable[Source]) -> Float[np.ndarray, "sources vocabulary"]:
-        hidden = np.stack([self._trace(s.step).hidden[s.first + s.offset] for s in sources])
-        whole = np.pad(hidden, [(0, -len(hidden) % BLOCK), (0, 0)])  # so that it compiles once
-        return on_host(_logits(self.definition.unhooked, self.params, whole))[: len(hidden)]
+        each = list(sources)
+        hidden = np.stack([self._trace(s.step).hidden[s.first + s.offset] for s in each])
+        in_block = [s.offset if s.span > 1 else -1 for s in each]
+        return self.logits_of(hidden, [s.position + 1 for s in each], in_block)
+
+    def logits_of(self, hidden: np.ndarray, known: Any, in_block: Any) -> np.ndarray:
+        """After any hook, for inputs that have each seen `known` tokens."""
+        count = -(-len(hidden) // BLOCK) * BLOCK  # so that it compiles once
+        numbers: Any = (
+            buckets.padded(np.array(each, np.int32), count) for each in (known, in_block)
+        )
+        rows = Predicting(self._last.record.token, np.int32(self.prompt_length), *numbers)
+        found = _logits(self.definition, self.params, buckets.padded(hidden, count), rows)
+        return on_host(found)[: len(hidden)]
 
     @cached_property
     def idle_attention(self) -> Float[np.ndarray, "layers heads image_tokens"]:
@@ -216,5 +227,5 @@ def _checksum(cache: KVCache, end: Array) -> Array:
 
 
 @program()
-def _logits(model: LocateAnything, params: Params, hidden: Array) -> Array:
-    return model.bind({"params": params}).language.logits(hidden)
+def _logits(model: LocateAnything, params: Params, hidden: Array, rows: Predicting) -> Array:
+    return processed(model.bind({"params": params}).language.logits(hidden), rows)

@@ -466,7 +466,9 @@ class Job:
             "frames": [plan.reading.all_frames, plan.reading.every],
             # Only what differs from the defaults, so that a later release may add options.
             "options": {
-                name: value for name, value in options.items() if value != getattr(Options, name)
+                name: value
+                for name, value in Options(**options).plain().items()
+                if value != getattr(Options, name)
             },
         }
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,5 +1,7 @@
 """LocateAnything: a vision tower, a projector and a language model."""
 
+from typing import Any, NamedTuple
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,10 +10,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from la_jax.config import Config
-from la_jax.errors import PromptError
+from la_jax.errors import EditError, PromptError
 from la_jax.model import moonvit, projector, qwen2
 from la_jax.model.moonvit import Grid
 from la_jax.model.qwen2 import Hidden, KVCache
+from la_jax.ops import hook_points
 from la_jax.ops.masks import causal
 from la_jax.processing.patches import to_patches
 
@@ -31,9 +34,9 @@ class LocateAnything(nn.Module):
     ) -> Float[Array, " vocabulary"]:
         """The logits of the token that follows `token_ids`."""
         patches, grid = to_patches(pixels, self.config.vision)
-        fits = check_image_tokens(self.config, token_ids, self.config.vision.image_tokens(grid))
-        hidden, _ = self.prefill(token_ids, self.encode_image(patches, grid))
-        return jnp.where(fits, self.language.logits(hidden[-1]), jnp.nan)
+        prompt = checked_prompt(self.config, token_ids, self.config.vision.image_tokens(grid))
+        hidden, _ = self.prefill(prompt.ids, encoded(self, patches, grid), end=prompt.length)
+        return jnp.where(prompt.fits, self.language.logits(hidden[prompt.length - 1]), jnp.nan)
 
     def encode_image(self, patches: Float[Array, "patches pixels"], grid: Grid) -> ImageTokens:
         """One token for each 2×2 patches."""
@@ -50,7 +53,8 @@ class LocateAnything(nn.Module):
         """Read a prompt, or the part of it from `first_slot` on. From `end` on it is padding."""
         slots = jnp.arange(len(token_ids)) + first_slot
         x = self.embed(token_ids, image_tokens)
-        return self.language(x, cache, first_slot, slots, causal(slots, end))
+        with hook_points.reading(*hook_points.sequence.get() or (token_ids, len(token_ids))):
+            return self.language(x, cache, first_slot, slots, causal(slots, end))
 
     def embed(
         self, token_ids: Int[Array, " tokens"], image_tokens: ImageTokens | None = None
@@ -66,17 +70,43 @@ class LocateAnything(nn.Module):
         return jnp.where(is_image[:, None], seen, x)
 
 
-def check_image_tokens(config: Config, token_ids: Array, expected: int) -> Bool[Array, ""]:
-    """Raise unless a prompt has one <IMG_CONTEXT> for each token of its image.
+def encoded(model: LocateAnything, patches: Array, grid: Grid) -> ImageTokens:
+    """`encode_image` of the bound model, which an edit may have changed."""
+    tokens = model.encode_image(patches, grid)
+    if len(tokens) != (expected := len(patches) // model.config.vision.merge_size**2):
+        raise EditError(
+            f"encode_image gives {len(tokens)} tokens, and the prompt has places for {expected}: "
+            "to drop some, subclass la_jax.Dropping."
+        )
+    return tokens
 
-    Traced ids cannot raise. For those, the result says whether they have.
-    """
+
+class CheckedPrompt(NamedTuple):
+    ids: Int[Array, " tokens"]  # with zeros for padding
+    length: Int[Array, ""]
+    fits: Bool[Array, ""]  # traced ids cannot raise, so this says whether they should have
+
+
+def checked_prompt(config: Config, token_ids: Array, image_tokens: int) -> CheckedPrompt:
+    """Any -1, 0 and <|endoftext|> at its end are padding, as the template ends in none of them."""
+    check_image_tokens(config, token_ids, image_tokens)
+    xp: Any = jnp if isinstance(token_ids, jax.core.Tracer) else np
+    ids = xp.asarray(token_ids, xp.int32)
+    is_used = xp.cumsum(((ids > 0) & (ids != config.tokens.pad))[::-1])[::-1] > 0
+    starts_well = (ids[0] > 0) & (ids[0] != config.tokens.pad) & ~(is_used & (ids < 0)).any()
+    if xp is np and not starts_well:
+        raise PromptError("The prompt has padding before its end: pad it on the right, with -1.")
+    fits = starts_well & (xp.sum(ids == config.tokens.image) == image_tokens)
+    return CheckedPrompt(xp.where(is_used, ids, 0), is_used.sum(dtype=xp.int32), fits)
+
+
+def check_image_tokens(config: Config, token_ids: Array, expected: int) -> None:
+    """Raise unless a prompt has one <IMG_CONTEXT> for each token of its image, or is traced."""
     if (found := _concrete_count(config, token_ids)) not in (None, expected):
         raise PromptError(
             f"The prompt has {found} <IMG_CONTEXT> tokens, but the image gives {expected}: "
             "make both with la_jax.prepare, from the same image."
         )
-    return jnp.sum(token_ids == config.tokens.image) == expected
 
 
 def _concrete_count(config: Config, token_ids: Array) -> int | None:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from la_jax.config import Backend
 from la_jax.ops import api as ops
-from la_jax.ops.masks import Mask
+from la_jax.ops.masks import Gaps, Mask
 from la_jax.ops.weights import Weight
 
 
@@ -69,8 +69,9 @@ class DotProductAttention(nn.Module):
         keys: Float[Array, "slots kv_heads size"],
         values: Float[Array, "slots kv_heads size"],
         mask: Mask,
+        gaps: Gaps | None = None,  # given only in a model that drops tokens
     ) -> Float[Array, "tokens heads size"]:
-        return ops.attention(queries, keys, values, mask, self.backend)
+        return ops.attention(queries, keys, values, mask, self.backend, gaps)
 
 
 class RoPE(NamedTuple):

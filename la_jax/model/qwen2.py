@@ -1,5 +1,6 @@
 """Qwen2, the language model. Positions and masks are inputs, because block decoding sets both."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -9,13 +10,13 @@ from einops import rearrange
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from la_jax.config import LanguageConfig
+from la_jax.config import Backend, LanguageConfig
 from la_jax.model.layers import DotProductAttention, Linear, RMSNorm, RoPE, matrix
 from la_jax.ops import api as ops
 from la_jax.ops.hook_points import named
 from la_jax.ops.masks import SpanMask, causal, is_padding
 from la_jax.ops.recomputing import call_layer
-from la_jax.ops.weights import take_rows
+from la_jax.ops.weights import Weight, take_rows
 
 Hidden = Float[Array, "tokens width"]
 
@@ -35,6 +36,7 @@ class Placement(NamedTuple):
     mask: SpanMask
     first_slot: Int[Array, ""]
     is_padding: Bool[Array, " tokens"]
+    has_gaps: bool = False  # whether tokens were dropped, which leaves their slots empty
 
 
 def empty_cache(config: LanguageConfig, slots: int) -> KVCache:
@@ -52,12 +54,20 @@ class Qwen2(nn.Module):
         self.embedding = matrix(self, "embedding", (config.vocab_size, config.width))
         self.layer = [self.make_layer(index, f"layer_{index}") for index in range(config.layers)]
         self.final_norm = RMSNorm(config.norm_eps)
-        self.head = Linear(config.vocab_size, config.backend, use_bias=False)
+        if self.is_initializing() or self.has_variable("params", "head"):
+            self.head: nn.Module = Linear(config.vocab_size, config.backend, use_bias=False)
+        else:
+            self.head = TiedHead(lambda: self.embedding, config.backend)
 
     @nn.nowrap
     def make_layer(self, index: int, name: str) -> nn.Module:
         """Override this to put another class at some index."""
         return Layer(self.config, name=name)
+
+    @nn.nowrap
+    def before_layer(self, index: int, x: Hidden, at: Placement) -> tuple[Hidden, Placement]:
+        """Where `dropping.py` takes tokens out."""
+        return x, at
 
     def embed(self, token_ids: Int[Array, " tokens"]) -> Hidden:
         return take_rows(self.embedding, token_ids)
@@ -82,14 +92,25 @@ class Qwen2(nn.Module):
         at = Placement(rope, mask, jnp.asarray(first_slot), is_padding(mask, len(x)))
         x = named(self, "embedded", jnp.where(at.is_padding[:, None], 0, x))
 
-        updated = []
+        updated: list[LayerCache] = []
         for layer, past in zip(self.layer, cache or empty_cache(config, len(x)), strict=True):
+            x, at = self.before_layer(len(updated), x, at)
             x, past = call_layer(layer, x, past, at)
             updated.append(past)
         return self.final_norm(x), tuple(updated)
 
     def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
         return self.head(hidden)
+
+
+class TiedHead(nn.Module):
+    """The output matrix of a checkpoint that has none but its embedding."""
+
+    embedding: Callable[[], Weight]
+    backend: Backend
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
+        return ops.matmul(x, self.embedding(), self.backend)
 
 
 class Layer(nn.Module):
@@ -121,9 +142,10 @@ class Attention(nn.Module):
             return jax.lax.dynamic_update_slice_in_dim(old, new, at.first_slot, 0)
 
         q = named(self, "queries", rotate_halves(project("q", config.heads), at.rope))
-        keys = write(past.keys, rotate_halves(project("k", config.kv_heads), at.rope))
-        values = write(past.values, project("v", config.kv_heads))
-        mixed = DotProductAttention(config.backend, name="heads")(q, keys, values, at.mask)
+        k = named(self, "keys", rotate_halves(project("k", config.kv_heads), at.rope))
+        keys, values = write(past.keys, k), write(past.values, project("v", config.kv_heads))
+        gaps = [((keys == 0) & (values == 0)).all(axis=(1, 2))] if at.has_gaps else []
+        mixed = DotProductAttention(config.backend, name="heads")(q, keys, values, at.mask, *gaps)
         mixed = rearrange(mixed, "tokens heads size -> tokens (heads size)")
         out = Linear(config.width, config.backend, use_bias=False, name="o")(mixed)
         return out, LayerCache(keys, values)
@@ -140,7 +162,7 @@ class MLP(nn.Module):
             return Linear(outputs, config.backend, use_bias=False, name=name)
 
         gate, up = linear("gate", config.mlp_width)(x), linear("up", config.mlp_width)(x)
-        return linear("down", config.width)(jax.nn.silu(gate) * up)
+        return linear("down", config.width)(named(self, "gated", jax.nn.silu(gate) * up))
 
 
 def rotate_halves(

@@ -12,7 +12,7 @@ from la_jax import edits
 from la_jax.config import Backend
 from la_jax.ops import cudnn, hook_points, native, reference
 from la_jax.ops.derivatives import differentiated_as, linear_map
-from la_jax.ops.masks import Mask, per_token
+from la_jax.ops.masks import Gaps, Mask, per_token, without_gaps
 from la_jax.ops.pins import kernels_match
 from la_jax.ops.weights import Adapted, Packed, Weight
 
@@ -44,11 +44,18 @@ def attention(
     values: Float[Array, "slots kv_heads size"],
     mask: Mask,
     backend: Backend,
+    gaps: Gaps | None = None,
 ) -> Float[Array, "tokens heads size"]:
     """Scaled dot-product attention, by a fused kernel where one computes the reference's result."""
-    attend = partial(_traced_once(_attention), backend, queries, keys, values, mask)
+
+    def attend() -> Array:
+        if gaps is None:
+            return _traced_once(_attention)(backend, queries, keys, values, mask)
+        order, spans = without_gaps(per_token(mask, len(queries)), gaps)
+        return _traced_once(_attention)(backend, queries, keys[order], values[order], spans)
+
     if hooks := hook_points.listener.get():
-        return hooks.attention(attend, queries, keys, values, mask, operand_type(backend))
+        return hooks.attention(attend, queries, keys, values, mask, gaps, operand_type(backend))
     return attend()
 
 

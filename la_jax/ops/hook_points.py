@@ -6,19 +6,42 @@ A module's output needs no mark: `runtime/hooks` finds it through Flax.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import flax.linen as nn
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
-from la_jax.ops.masks import Mask
+from la_jax.ops.masks import Gaps, Mask
+
+
+class Predicting(NamedTuple):
+    """What each row of logits is for."""
+
+    token_ids: Int[Array, " slots"]  # the whole sequence
+    prompt_length: ArrayLike
+    known: Int[Array, " tokens"]  # how many of those the row has seen
+    in_block: Int[Array, " tokens"]  # its index in its block, or -1
+
+    @property
+    def places(self) -> Int[Array, " tokens"]:
+        """In the answer, of the tokens that are predicted."""
+        return self.known - self.prompt_length + self.in_block.clip(0)
 
 
 class Listener(Protocol):
     def value(self, path: tuple[str, ...], x: Array) -> Array: ...
+    def scores(self, path: tuple[str, ...], x: Array) -> Array: ...
+    def logits(self, x: Array, rows: Predicting) -> Array: ...
     def attention(
-        self, attend: Callable[[], Array], q: Array, k: Array, v: Array, mask: Mask, dtype: Any
+        self,
+        attend: Callable[[], Array],
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Mask,
+        gaps: Gaps | None,
+        dtype: Any,
     ) -> Array: ...
 
 
@@ -32,6 +55,11 @@ def named(module: nn.Module, name: str, x: Array) -> Array:
         x = hooks.value((*module.path, name), x)
     module.sow("intermediates", name, x)
     return x
+
+
+def processed(logits: Array, rows: Predicting) -> Array:
+    """`logits`, or what hooks and a logits processor make of them."""
+    return hooks.logits(logits, rows) if (hooks := listener.get()) else logits
 
 
 @contextmanager

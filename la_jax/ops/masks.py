@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 SpanMask = Int[Array, "tokens 3"]
 Mask = SpanMask | Int[Array, ""]
+Gaps = Bool[Array, " slots"]  # that no token sees, whatever its mask says
 
 
 def span_mask(prefix: ArrayLike, start: ArrayLike = 0, end: ArrayLike = 0) -> SpanMask:
@@ -37,6 +38,12 @@ def is_padding(mask: Mask, tokens: int) -> Bool[Array, " tokens"]:
 
 def zero_padding(x: Float[Array, "tokens width"], mask: Mask) -> Float[Array, "tokens width"]:
     return jnp.where(is_padding(mask, len(x))[:, None], 0, x)
+
+
+def without_gaps(mask: SpanMask, gaps: Gaps) -> tuple[Int[Array, " slots"], SpanMask]:
+    """An order of the slots that has the gaps last, and the mask for that order."""
+    filled_before = jnp.append(0, jnp.cumsum(~gaps))
+    return jnp.argsort(gaps, stable=True), filled_before[mask].astype(jnp.int32)
 
 
 def dense_mask(mask: Mask, tokens: int, slots: int) -> Bool[Array, "tokens slots"]:

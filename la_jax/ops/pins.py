@@ -14,7 +14,7 @@ from la_jax.ops import reference
 log = logging.getLogger(__name__)
 
 PINS = {
-    "attention": "17c2a2d132ccf95d",
+    "attention": "53568e96cecb946a",
     "matmul": "63a39d51a7993c57",
     "matmul_transposed": "12d0ce9b8c2c8433",
 }

@@ -67,6 +67,7 @@ def attention_weights(
     keys: Float[Array, "slots kv_heads size"],
     mask: SpanMask,
     dtype: Any = jnp.float32,
+    change: Callable[[Array], Array] | None = None,  # a hook on the scores
 ) -> Float[Array, "heads tokens slots"]:
     """It is called on tiles of the tokens and the heads, so an index here says nothing of either.
 
@@ -74,6 +75,9 @@ def attention_weights(
     """
     grouped = rearrange(queries, "t (kv g) d -> t kv g d", kv=keys.shape[1])
     scores = contract("tkgd,skd->kgts", grouped, keys, dtype) * queries.shape[-1] ** -0.5
+    if change:
+        scores = change(rearrange(scores, "kv g t s -> t (kv g) s"))
+        scores = rearrange(scores, "t (kv g) s -> kv g t s", kv=keys.shape[1])
     seen = dense_mask(mask, len(queries), len(keys))
     scores = jnp.where(seen, scores, jnp.finfo(jnp.float32).min)
     return rearrange(jax.nn.softmax(scores), "kv g t s -> (kv g) t s")

@@ -16,6 +16,9 @@ _DIGESTS = {
     "model": "another model",
     "mends_digest": "other rotations of boxes or images",
     "images_digest": "other images",
+    "edits": "other edits of the model's code",
+    "loss": "another loss",
+    "optimizer": "another optimizer",
 }
 
 

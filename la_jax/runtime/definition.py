@@ -28,7 +28,7 @@ from la_jax.ops.devices import compute_capability, refuse_forked_child
 from la_jax.ops.recomputing import recomputing_layers
 from la_jax.runtime.exports import call_exported
 from la_jax.runtime.hooks.sites import Run, Site, Visit, visiting
-from la_jax.runtime.hooks.wiring import Hooks, Wiring, switched
+from la_jax.runtime.hooks.wiring import Hooks, Wiring, may_record, switched
 
 log = logging.getLogger(__name__)
 
@@ -91,8 +91,14 @@ class Definition:
     def run(self, program: "Program", *arguments: Any) -> Any:
         if not (wiring := self.wiring(program, *arguments)):
             return self._for_running(program, *arguments)(*arguments)
-        result = self.jitted_with_hooks(program)(wiring, *arguments)
-        if any(form.jaxpr.effects for switch in wiring.values() for form in switch.forms):
+        try:
+            result = self.jitted_with_hooks(program)(wiring, *arguments)
+        except jax.errors.UnexpectedTracerError as error:
+            raise EditError(
+                "A hook reads a value from another pass of the model, which a Locator compiles "
+                "apart: pass values on within one tower, or use la_jax.score(..., hooks=hooks)."
+            ) from error
+        if may_record(wiring):
             jax.effects_barrier()
             self.hooks.note_state()
         return result

@@ -32,10 +32,10 @@ from la_jax.processing.patches import to_patches, to_pixels
 from la_jax.processing.tokenizer import Tokenizer
 from la_jax.prompts import Prompt
 from la_jax.result import Result
-from la_jax.runtime import buckets, programs
+from la_jax.runtime import buckets, edited, programs
 from la_jax.runtime.definition import Definition
 from la_jax.runtime.hooks import names
-from la_jax.runtime.hooks.wiring import Hook, Hooks, checked_hooks
+from la_jax.runtime.hooks.wiring import Hook, Hooks, checked_hooks, processor_hook
 from la_jax.runtime.progress import ImageProgress, warn_if_shrunk
 from la_jax.runtime.scene import Maker, Scene
 
@@ -93,7 +93,7 @@ def _is_split(leaf: Any) -> bool:
 
 
 class Patches(NamedTuple):
-    """An image, and its patches padded to a bucket."""
+    """An image, and its patches: padded to a bucket, unless the tower is edited."""
 
     image: Image.Image
     path: str | None
@@ -137,8 +137,13 @@ class Engine:
 
     def with_hooks(self, hooks: Mapping[str, Hook]) -> "Engine":
         """These after its own. It takes this engine's scenes, and redoes what the hooks touch."""
-        added = Hooks(checked_hooks(hooks, self.activation_names()))
-        return self._hooked(self.definition.hooks, added)
+        return self._hooked(self.definition.hooks, Hooks(checked_hooks(hooks)))
+
+    def processing(self, options: Options) -> tuple["Engine", Options]:
+        """A logits processor is a hook, so it moves from the options to the engine."""
+        if not (hook := processor_hook(options)):
+            return self, options
+        return self.with_hooks(hook), replace(options, logits_processor=None)
 
     def activation_names(self) -> list[str]:
         sites = self.definition.sites(programs.both_towers, self.params)
@@ -164,6 +169,10 @@ class Engine:
             *map(self.params_on, self.devices),
         )
 
+    @cached_property
+    def changes_tower(self) -> bool:
+        return edited.changes_tower(self.definition, self.params)
+
     def method(self, options: Options) -> Method:
         return Method(self.config, MODES[options.mode], options.guard)
 
@@ -171,8 +180,9 @@ class Engine:
         """The host's share of encoding."""
         vision = self.config.vision
         values, grid = to_patches(to_pixels(image, vision), vision)
-        count = buckets.patches(len(values), vision.merge_size**2)
-        return Patches(image, path, buckets.padded(values, count), grid)
+        if not self.changes_tower:
+            values = buckets.padded(values, buckets.patches(len(values), vision.merge_size**2))
+        return Patches(image, path, values, grid)
 
     def encode(
         self,

@@ -23,6 +23,7 @@ def model_digest(engine: Engine, files: Sequence[Path], options: Options) -> str
 
     `files` must hold the engine's parameters. They count by content, so they may be moved.
     """
+    engine, options = engine.processing(options)
     digest = content_digest(files) if files else _params_digest(engine)
     definition = engine.definition
     if definition.is_edited or definition.hooks or MODES[options.mode] not in SHIPPED_MODES:

@@ -10,12 +10,13 @@ from jaxtyping import Array
 from la_jax.decoding import forcing, loop
 from la_jax.decoding.generate import item_key
 from la_jax.decoding.grammar import Grammar
+from la_jax.decoding.guard import review
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import Method, State, begin
-from la_jax.model.composite import ImageTokens, LocateAnything
+from la_jax.model.composite import ImageTokens, LocateAnything, encoded
 from la_jax.model.qwen2 import KVCache, LayerCache
 from la_jax.modes import Mode
-from la_jax.ops.hook_points import reading
+from la_jax.ops.hook_points import Predicting, processed, reading
 from la_jax.ops.weights import Params
 from la_jax.runtime.definition import program
 
@@ -24,7 +25,7 @@ BATCH_AXIS = "batch"
 
 @program(result_like=lambda config, params, patches, grid: patches)
 def encode_image(model: LocateAnything, params: Params, patches: Array, grid: Array) -> ImageTokens:
-    return model.bind({"params": params}).encode_image(patches, grid)
+    return encoded(model.bind({"params": params}), patches, grid)
 
 
 @program(result_like=lambda config, *_: (LayerCache._make("kv"),) * config.language.layers)
@@ -53,12 +54,14 @@ def prefill_query(
 
 
 @program()
-def both_towers(model: LocateAnything, params: Params) -> None:
+def both_towers(model: LocateAnything, params: Params) -> tuple[Array, Array]:
     """The least that meets every activation. It is only ever traced."""
     vision, bound = model.config.vision, model.bind({"params": params})
-    side = vision.merge_size
-    bound.encode_image(jnp.zeros((2 * side**2, 3 * vision.patch_size**2)), (side, 2 * side))
-    bound.prefill(jnp.zeros(2, jnp.int32))
+    side, ids = vision.merge_size, jnp.zeros(2, jnp.int32)
+    patches = jnp.zeros((2 * side**2, 3 * vision.patch_size**2))
+    logits = bound.language.logits(bound.prefill(ids)[0])
+    rows = Predicting(ids, 1, ids + 1, ids - 1)
+    return bound.encode_image(patches, jnp.array([side, 2 * side])), processed(logits, rows)
 
 
 @program(static=["mode"])
@@ -74,6 +77,21 @@ def first_state(
 ) -> State:
     """The state before the first step, still without its cache."""
     return begin(mode, (), tokens, length, budget, item_key(seed, index), grammar)
+
+
+@program(donated=["state"])
+def reviewed(
+    _: LocateAnything, state: State, prompt_length: Array, probabilities: Array
+) -> tuple[State, Array]:
+    """With the tokens from `prompt_length` on as the answer's, and how many of them are valid."""
+    tokens, guard, valid = state.record.token, state.guard, state.length
+    if guard is not None:
+        seen = review(guard, tokens, prompt_length, prompt_length, state.length)
+        valid = jnp.minimum(seen.length, guard.grammar.valid_until(tokens, prompt_length, valid))
+        guard = seen.guard
+    record = state.record._replace(probability=probabilities)
+    new = state.updated(prompt_length=prompt_length, record=record, guard=guard)
+    return new, valid - prompt_length
 
 
 @program(static=["method", "inputs", "room"])

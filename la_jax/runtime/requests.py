@@ -14,18 +14,29 @@ import numpy as np
 from PIL import Image
 
 from la_jax.config import Options, check_count
-from la_jax.errors import ImageError, LaJaxError, OptionError
+from la_jax.errors import ImageError, LaJaxError, OptionError, PromptError
 from la_jax.files.digests import file_status
-from la_jax.processing.chat import PLACEHOLDER, check_fits, message_ids, query_ids, with_images
+from la_jax.model.qwen2 import KVCache
+from la_jax.processing.chat import (
+    PLACEHOLDER,
+    answer_ids,
+    check_fits,
+    message_ids,
+    query_ids,
+    with_images,
+)
 from la_jax.processing.images import Frame, ImageLike, path_of, read_image
 from la_jax.processing.tiles import Tiling, View
 from la_jax.processing.visual_prompts import KEYWORDS, TEMPLATE, VisualPrompt
 from la_jax.prompts import Prompt, Query, check_prompt, classes_of
+from la_jax.result import Result
 from la_jax.runtime.engine import Engine, Patches
 from la_jax.runtime.scene import Scene
 
 Images = ImageLike | Scene | Sequence[ImageLike | Scene]  # an answer is about the first
 Item = tuple[Images, Prompt] | tuple[Images, Prompt, int]
+
+AnswerLike = str | Sequence[int] | np.ndarray | jax.Array | Result
 
 ONE_IMAGE = (
     "A scene, an explanation or an analysis is about one image: "
@@ -108,6 +119,10 @@ class Request:
     visual: VisualPrompt | None = None
     tiling: Tiling | None = None
     view: View | None = None  # the one tile that a part of a tiled request is about
+    prefix: Sequence[int] = ()  # the answer's first tokens
+    prefilled: list[KVCache] | None = (
+        None  # shared by the samples of one prompt; the first fills it
+    )
 
     @property
     def query(self) -> Prompt:
@@ -149,10 +164,15 @@ class Requests:
     """Makes the requests of one call, from its keywords. Neighbours share their equal images."""
 
     def __init__(self, engine: Engine, keywords: Mapping[str, Any]) -> None:
-        self.engine, self._visual = engine, VisualPrompt.of(keywords)
+        self._visual = VisualPrompt.of(keywords)
         self.tiling = Tiling.of(keywords.get("tile"), keywords.get("tile_overlap"))
-        rest = {k: v for k, v in keywords.items() if k not in (*KEYWORDS, "tile", "tile_overlap")}
-        self.options = Options.of(rest | {"template": TEMPLATE} if self._visual else rest)
+        own = *KEYWORDS, "tile", "tile_overlap", "prefix"
+        rest = {name: value for name, value in keywords.items() if name not in own}
+        options = Options.of(rest | {"template": TEMPLATE} if self._visual else rest)
+        self.engine, self.options = engine.processing(options)
+        self._prefix = _prefix_ids(engine, keywords.get("prefix"))
+        if self._prefix and self.tiling:
+            raise OptionError("A prefix starts one answer, and tiles have many: leave out tile.")
         self._examples = [HeldImage.of(e) for e in self._visual.examples] if self._visual else []
         for example in self._examples:  # at once, since a bad one is no fault of any one request
             example.keep_read(engine)
@@ -162,6 +182,8 @@ class Requests:
     def for_one_answer(cls, name: str, engine: Engine, keywords: Mapping[str, Any]) -> "Requests":
         if keywords.keys() & {"tile", "tile_overlap"}:
             raise OptionError(f"{name} is about one answer, and tiles have many: give it one tile.")
+        if "prefix" in keywords:
+            raise OptionError(f"{name} takes no prefix: give it the whole answer, as ask gave it.")
         return cls(engine, keywords)
 
     def make(self, images: Images, prompt: Prompt, index: int = 0) -> Request:
@@ -176,9 +198,8 @@ class Requests:
         others = [HeldImage.of(image, self._latest[1:]) for image in given[1:]]
         check_prompt(prompt)
         self._latest, further = [first, *others], others or self._examples
-        return Request(
-            self.engine, first, prompt, self.options, index, further, self._visual, self.tiling
-        )
+        request = Request(self.engine, first, prompt, self.options, index, further, self._visual)
+        return replace(request, tiling=self.tiling, prefix=self._prefix)
 
     def of_item(self, number: int, item: Any) -> Request | LaJaxError:
         """A bad image or prompt is that item's error. Anything but an item is the caller's."""
@@ -189,6 +210,36 @@ class Requests:
             return self.make(item[0], item[1], index)
         except LaJaxError as error:
             return error
+
+
+def forced_ids(engine: Engine, answer: AnswerLike) -> list[int]:
+    """Text is scored as it stands: its end only if it has <|im_end|>, as `Result.answer` has."""
+    marks, vocabulary = engine.config.tokens, engine.config.language.vocab_size
+    if isinstance(answer, str):
+        more = [engine.tokenizer.decode([token]) for token in (marks.end, marks.null)]
+        answer = answer_ids(engine.tokenizer, answer, more)
+    ids = np.asarray(answer.token_ids if isinstance(answer, Result) else answer)
+    if not ids.size:
+        raise PromptError("The answer is empty: give at least one token.")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocabulary:
+        raise PromptError(
+            f"This is no answer: give text, a Result, or token ids from 0 to {vocabulary - 1}."
+        )
+    if marks.end in ids[:-1]:
+        raise PromptError(
+            "The answer goes on after its end, as one merged from tiles or groups of classes "
+            "does: give the answer to one question."
+        )
+    return ids.tolist()
+
+
+def _prefix_ids(engine: Engine, prefix: AnswerLike | None) -> list[int]:
+    if prefix is None or not (isinstance(prefix, Result) or len(prefix)):
+        return []
+    ids, end = forced_ids(engine, prefix), engine.config.tokens.end
+    if ids[-1] == end and not isinstance(prefix, Result):
+        raise PromptError("The prefix ends the answer: leave out its <|im_end|>.")
+    return [token for token in ids if token != end]
 
 
 def _status(image: object) -> object:

@@ -14,6 +14,7 @@ from la_jax.config import Template
 from la_jax.errors import OptionError
 from la_jax.model.qwen2 import KVCache
 from la_jax.runtime import buckets
+from la_jax.runtime.hooks.names import LOGITS
 
 
 class Maker(NamedTuple):
@@ -26,7 +27,8 @@ class Maker(NamedTuple):
 
     def after(self, hooked: list[str]) -> "Maker":
         """With new marks for the parts of the model that these activations belong to."""
-        parts = {"language_hooks" if n.startswith("language/") else "vision_hooks" for n in hooked}
+        inner = (name for name in hooked if name != LOGITS)  # a scene holds nothing of those
+        parts = {"language_hooks" if n.startswith("language/") else "vision_hooks" for n in inner}
         return self._replace(**{part: object() for part in parts})
 
 

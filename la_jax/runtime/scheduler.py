@@ -32,11 +32,12 @@ from la_jax.ops.devices import Devices, free_bytes
 from la_jax.processing import tiles
 from la_jax.prompts import Query, detect
 from la_jax.result import Result, merge_results
-from la_jax.runtime import buckets
+from la_jax.runtime import buckets, programs
 from la_jax.runtime.batch import Batch, batch_size_for, size_that_fits
 from la_jax.runtime.engine import Engine, Patches
 from la_jax.runtime.requests import PromptTokens, Request, derived_index
 from la_jax.runtime.scene import Scene
+from la_jax.runtime.scoring import after_prefix
 
 log = logging.getLogger("la_jax.result")  # like the other remarks on an answer
 
@@ -325,8 +326,15 @@ class Scheduler:
         began = time.perf_counter()
         images = tokens.image_tokens(engine, scene)
         seen = time.perf_counter()
-        cache = engine.prefill(scene, tokens.ids, images)
-        state = engine.first_state(tokens.ids, cache, request.query, options, request.index)
+        if (shared := request.prefilled) is None:
+            cache = engine.prefill(scene, tokens.ids, images)
+        else:
+            shared[:] = shared or [engine.prefill(scene, tokens.ids, images)]
+            cache = programs.with_slots(shared[0], len(shared[0][0].keys))  # a copy
+        if request.prefix:
+            state = after_prefix(engine, cache, tokens.ids, request)
+        else:
+            state = engine.first_state(tokens.ids, cache, request.query, options, request.index)
         jax.block_until_ready(state)
         job.timings["vision"] += (seen - began) * bool(images)
         job.timings["prefill"] += time.perf_counter() - seen
@@ -365,7 +373,8 @@ class Scheduler:
         end = request.engine.config.tokens.end
         was_stopped = state.stop == Stop.END and result.token_ids[-1:] != [end]
         if job.scene and not was_stopped and 0 < len(result.unanswered) < len(result.classes):
-            job.request, job.earlier = replace(request, prompt=detect(result.unanswered)), result
+            job.request = replace(request, prompt=detect(result.unanswered), prefix=())
+            job.earlier = result
             self._enqueue(job)
         else:
             job.scene = None

@@ -1,8 +1,7 @@
 """Forcing an answer on a scene: its score, and the steps in which it would have been decoded."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,22 +20,22 @@ from la_jax.errors import LaJaxError, PromptError
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import KVCache
 from la_jax.ops.weights import Params
-from la_jax.processing.chat import answer_ids, query_ids
+from la_jax.processing.chat import check_fits, query_ids
 from la_jax.processing.parser import parse_answer
 from la_jax.prompts import Prompt
 from la_jax.result import Result
 from la_jax.runtime import buckets, programs
 from la_jax.runtime.definition import program
 from la_jax.runtime.engine import Engine
-from la_jax.runtime.requests import PromptTokens
+from la_jax.runtime.requests import PromptTokens, Request
 from la_jax.runtime.scene import Scene
 
-AnswerLike = str | Sequence[int] | np.ndarray | jax.Array | Result
+_LONGEST_UNIT = 64  # tokens of a label that are finished one by one
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Score:
-    """Made by `Locator.score`. Probabilities are those before any sampling filter."""
+    """Made by `Locator.score`. Without a temperature, no sampling filter counts."""
 
     log_probabilities: Float[np.ndarray, " tokens"]
     tokens: list[str]
@@ -57,6 +56,7 @@ class Forcing:
     record: Record  # in NumPy, of the prompt and then the answer
     last: State  # after the last step
     block_starts: list[int]  # places in the answer
+    drawn: Float[np.ndarray, " tokens"]  # the log-probabilities with which `slow` would draw them
 
     def states(self) -> list[State]:
         """Before each step, without a cache, a record or a guard."""
@@ -75,27 +75,6 @@ class Forcing:
             )
             for number, length in enumerate(lengths)
         ]
-
-
-def forced_ids(engine: Engine, answer: AnswerLike) -> list[int]:
-    """Text is scored as it stands: its end only if it has <|im_end|>, as `Result.answer` has."""
-    marks, vocabulary = engine.config.tokens, engine.config.language.vocab_size
-    if isinstance(answer, str):
-        more = [engine.tokenizer.decode([token]) for token in (marks.end, marks.null)]
-        answer = answer_ids(engine.tokenizer, answer, more)
-    ids = np.asarray(answer.token_ids if isinstance(answer, Result) else answer)
-    if not ids.size:
-        raise PromptError("The answer is empty: give at least one token.")
-    if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocabulary:
-        raise PromptError(
-            f"This is no answer: give text, a Result, or token ids from 0 to {vocabulary - 1}."
-        )
-    if marks.end in ids[:-1]:
-        raise PromptError(
-            "The answer goes on after its end, as one merged from tiles or groups of classes "
-            "does: give the answer to one question."
-        )
-    return ids.tolist()
 
 
 def force_answer(
@@ -141,7 +120,41 @@ def force_answer(
     )
     score = Score(log_probabilities, [engine.tokenizer.decode([t]) for t in ids], result)
     taken = np.flatnonzero(forced.starts_step & forced.from_block).tolist()
-    return Forcing(score, _record(tokens.ids, ids, forced), state, taken)
+    return Forcing(score, _record(tokens.ids, ids, forced), state, taken, np.asarray(forced.drawn))
+
+
+def after_prefix(engine: Engine, cache: KVCache, prompt_ids: list[int], request: Request) -> State:
+    """The state from which a mode's steps go on after the request's prefix.
+
+    A block is never taught to start inside a box or a label, so token steps finish an open one.
+    """
+    ids, options, slow = (
+        list(request.prefix),
+        request.options,
+        replace(request.options, mode="slow"),
+    )
+    first, whole = len(prompt_ids), prompt_ids + ids
+    check_fits(engine.config, len(whole))
+    forced, read = _force(engine, cache, first - 1, prompt_ids, request.query, slow, ids, [])
+    cache = programs.with_slots(read.cache, buckets.cache_slots(len(whole)))
+    state = engine.first_state(whole, cache, request.query, slow, request.index)
+    known = np.pad(np.exp(forced.log_probabilities), (first, state.slots - len(whole)))
+    state, valid = programs.reviewed(engine.definition.unhooked, state, np.int32(first), known)
+    if valid < len(ids):
+        said = engine.tokenizer.decode(ids[: int(valid) + 1])[-60:]
+        raise PromptError(
+            f"At {said!r} the prefix repeats a box, or cannot start an answer to this question: "
+            "mend it, end it after a whole word, or pass guard=False."
+        )
+    marks, mode = engine.config.tokens, engine.method(options).mode
+    params, last = engine.params_on(state.length.device), ids[-1]
+    for _ in range(_LONGEST_UNIT * mode.blocks):
+        if last in (marks.box_end, marks.ref_end) or not state.running:
+            break
+        step = engine.method(slow), None, False, Sampling.of(slow), state, np.int32(1)
+        state = programs.decode(engine.definition, params, *step)
+        last = int(np.asarray(state.record.token)[int(state.length) - 1])
+    return state.updated(in_blocks=jax.device_put(np.bool_(mode.blocks), state.stop.sharding))
 
 
 def score_gradient(
@@ -153,6 +166,7 @@ def score_gradient(
     weights: Float[np.ndarray, " tokens"],
 ) -> Float[np.ndarray, "cells width"]:
     """Of the answer's weighted log-probabilities, with respect to the scene's image tokens."""
+    engine, options = engine.processing(options)
     # Where the model cuts a long label depends on the image, so each scene has its own starts.
     starts = force_answer(engine, scene, prompt, ids, options).block_starts
     token_ids = [*scene._token_ids, *query_ids(engine.tokenizer, prompt)]
@@ -179,7 +193,7 @@ def _gradient(
 ) -> Array:
     def total(tokens: Array) -> Array:
         bound = model.bind({"params": params})
-        return (weights * score_at(bound, method, options, tokens, *sequence)).sum()
+        return (weights * score_at(bound, method, options, tokens, *sequence)[0]).sum()
 
     return jax.grad(total)(image_tokens)
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from la_jax.checkpoints import finetuned
+from la_jax.checkpoints.checkpoint import EDITS_KEY, Edits
 from la_jax.checkpoints.containers import Fields
 from la_jax.checkpoints.orbax import quiet_orbax, restore, writer
 from la_jax.data.dataset import Dataset
@@ -27,7 +28,6 @@ from la_jax.files.writing import writing_to
 from la_jax.runs.identity import Identity, check_same_run
 from la_jax.runs.journal import Journal, locked, read_journal
 from la_jax.runs.processes import Team
-from la_jax.training.recipe import LORA_SCALE
 
 log = logging.getLogger("la_jax.training")
 
@@ -92,10 +92,17 @@ class TrainingFolder:
             check_same_run(self.path, before, identity, hint)
         return _last_step(self.path)
 
-    def begin(self, identity: Identity, base: Mapping[str, Any], tensorboard: bool) -> None:
+    def begin(
+        self,
+        identity: Identity,
+        base: Mapping[str, Any],
+        tensorboard: bool,
+        edits: Edits | None = None,
+    ) -> None:
         """Write the marker, and forget whatever came after the latest checkpoint."""
         record = {"format": finetuned.FORMAT, "version": finetuned.VERSION, "base": base}
-        record |= {"lora_scale": LORA_SCALE, "identity": identity}
+        record |= {"lora_scale": finetuned.LORA_SCALE, "identity": identity}
+        record |= {EDITS_KEY: edits.to_text()} if edits else {}
         write_text(self._marker, json.dumps(record, indent=1) + "\n")
         last = _last_step(self.path)
         kept = [entry for entry in read_log(self.path) if last and entry["step"] <= last]

@@ -19,7 +19,7 @@ from PIL import Image
 from la_jax.config import CLASSES_PER_QUERY, Config
 from la_jax.data.dataset import CLASS_TASKS, EXPRESSION_TASKS, Dataset, Sample, Target
 from la_jax.data.images import load_image
-from la_jax.errors import DatasetError, ImageError, PromptError
+from la_jax.errors import DatasetError, ImageError, PromptError, TrainingError
 from la_jax.evaluation.questions import questions
 from la_jax.processing.chat import answer_ids, message_ids, prefix_ids, query_ids, with_images
 from la_jax.processing.patches import to_patches, to_pixels
@@ -323,6 +323,7 @@ def micro_batches(
     devices: int,
     per_device: int | None,
     largest: Largest = lambda *numbers: numbers,
+    pads_patches: bool = True,
 ) -> list[TrainingBatch]:
     """Examples of like length go together. Every process gets the same shapes."""
     examples = sorted(examples, key=_length, reverse=True)
@@ -332,7 +333,8 @@ def micro_batches(
         fitting = max(_MICRO_BATCH_NUMBERS // numbers, 1)
         per_device = 2 ** (fitting.bit_length() - 1)  # few sizes, so few programs
     size = min(per_device, -(-count // devices)) * devices
-    return [_stack(examples[at : at + size], size, config, largest) for at in range(0, count, size)]
+    parts = (examples[at : at + size] for at in range(0, count, size))
+    return [_stack(part, size, config, largest, pads_patches) for part in parts]
 
 
 def _length(example: TrainingBatch) -> int:
@@ -340,7 +342,11 @@ def _length(example: TrainingBatch) -> int:
 
 
 def _stack(
-    examples: Sequence[TrainingBatch], size: int, config: Config, largest: Largest
+    examples: Sequence[TrainingBatch],
+    size: int,
+    config: Config,
+    largest: Largest,
+    pads_patches: bool,
 ) -> TrainingBatch:
     """Padded to buckets, and filled up to `size` with blank examples, which have no targets."""
     import jax  # splitting a dataset needs this file, and comes before JAX is started
@@ -351,7 +357,14 @@ def _stack(
     ]
     length, patches, width, images, further_patches = largest(*np.max([(0,) * 5, *own], axis=0))
     side, nothing = config.vision.merge_size, np.zeros(0, np.int32)
-    length, patches = buckets.sequence_tokens(int(length)), buckets.patches(int(patches), side**2)
+    length = buckets.sequence_tokens(int(length))
+    if pads_patches:
+        patches = buckets.patches(int(patches), side**2)
+    elif images or largest(any(len(each.patches) != patches for each in examples))[0]:
+        raise TrainingError(
+            "An edited vision tower cannot be given padding: train it with one image in a prompt, "
+            "and in one process unless all images have one size."
+        )
     further_shape = images, buckets.further_patches(int(further_patches), side**2), width
     blank = TrainingBatch(
         np.zeros((0, width), np.float32),

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import jax
 import numpy as np
@@ -78,7 +79,11 @@ class Trainer:
         """Good until the next step."""
         loader, params = self._loader, self._state.params()
         home = None if self._state.placement.is_sharded else device
-        return Locator(loader.config, params, loader.tokenizer, device=home)
+        own = self._state.own
+        plain = Locator(
+            loader.config, params, loader.tokenizer, device=home, model_class=own.model_class
+        )
+        return reduce(Locator.with_interceptor, own.interceptors[::-1], plain)
 
     def _take_steps(self) -> None:
         state, total, progress = self._state, self._total, self._progress
@@ -110,9 +115,8 @@ class Trainer:
             self._team.by_first(self._folder.draw_curves)
         rate = self._loader.recipe.rate_at(state.step + 1, self._total)
         state.advance(gradient, rate, position)
-        self._log(
-            loss=gradient.loss, gradient_norm=gradient.norm, learning_rate=rate, seconds=seconds
-        )
+        used = {} if state.own.optimizer else {"learning_rate": rate}
+        self._log(loss=gradient.loss, gradient_norm=gradient.norm, **used, seconds=seconds)
         return gradient.loss
 
     def _gradient(self, examples: list[TrainingBatch]) -> Gradient:

@@ -11,7 +11,6 @@ from la_jax.errors import OptionError
 
 Method = Literal["lora", "projector", "full"]
 
-LORA_SCALE = 2.0  # alpha over the rank
 OFFICIAL_RATE = 2e-5
 BY_BASE = "learning_rate", "classes_per_query"
 _HIGHEST_RATE = 1e-3

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import logging
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from os import PathLike
@@ -37,7 +38,7 @@ SAVE_EVERY = 200
 
 
 def train(
-    model: str | PathLike[str],
+    model: "str | PathLike[str] | Locator",
     dataset: Dataset,
     output: str | PathLike[str],
     recipe: Recipe = Recipe(),  # noqa: B008 (it is frozen)
@@ -50,6 +51,8 @@ def train(
     shard: bool = False,
     tensorboard: bool = False,
     progress: Progress | None = None,
+    loss: Callable[..., Any] | None = None,
+    optimizer: Any = None,
     mmproj: str | PathLike[str] | None = None,
     revision: str | None = None,
     precision: Precision = "tuned",
@@ -63,7 +66,10 @@ def train(
 
     That has the latest weights, unless validation found them clearly worse than the best.
 
-    The keywords from `mmproj` on are those of `Locator.load`. All processes that
+    A `Locator` is trained with its edits and its weights as they are. `loss(logits, targets)` gives
+    a number for each token, and an optax `optimizer` replaces the recipe's.
+
+    The keywords from `mmproj` on are those of `Locator.load`, for a name. All processes that
     `jax.distributed` has joined must make the same call.
     """
     counts: dict[str, Any] = {
@@ -83,15 +89,17 @@ def train(
     if patience and validation is None:
         raise OptionError("Stopping early needs scores: give --holdout or --validation.")
 
-    from la_jax.loading import open_model
-    from la_jax.locator import Locator
+    from la_jax.loading import Origin
     from la_jax.ops.devices import describe
+    from la_jax.runtime.edited import edits_of
+    from la_jax.training.base import Given
     from la_jax.training.loop import Trainer
     from la_jax.training.sharding import Placement
     from la_jax.training.step import TrainingState
 
     how: dict[str, Any] = {"precision": precision, "vision_precision": vision_precision}
     how |= {"device": device, "max_patches": max_patches, "max_side": max_side}
+    given = Given.of(model, Origin("", mmproj, revision, base), how, loss, optimizer)
     team = Team()
     folder = TrainingFolder(output, team)
     with team.in_contact(), contextlib.ExitStack() as lock:
@@ -101,16 +109,17 @@ def train(
         team.by_first(lock.enter_context, folder.locked())
         team.by_first(folder.check, identity)
         with team.together():
-            start, config, devices = open_model(model, mmproj, revision=revision, base=base, **how)
+            start, config, devices = given.open()
             placement = Placement.of(team, devices, shard)
         keep_compiled_programs()
         recipe = recipe.for_base(config)
         size = recipe.classes_per_query or config.classes_per_query
         config = replace(placement.with_backends(config), classes_per_query=size)
         identity = _identity(data, recipe) | identity
-        record = team.by_first(finetuned.describe_base, start, model, mmproj, folder.path, base)
-        identity |= {"model": record["digest"], "max_patches": config.vision.max_patches}
-        identity["max_side"] = max_side and config.vision.max_side
+        identity |= {"max_patches": config.vision.max_patches, "max_side": config.vision.max_side}
+        identity |= _as_stored(given.own.digests(start, recipe), stored)
+        record = team.by_first(given.describe, start, folder.path)
+        identity["model"] = record["digest"]
         step = team.by_first(folder.check, identity)
         if team.is_first and identity["mends_digest"] and stored.get("mends_digest") == UNRECORDED:
             log.warning(
@@ -121,23 +130,28 @@ def train(
         if len(set(team.gather(f"{dataset.digest} {recipe} {shard} {config}"))) > 1:
             raise OptionError("The processes have different settings: give all the same command.")
         with team.together():
-            state = TrainingState(start, config, recipe, placement, folder, step)
+            state = TrainingState(start, config, recipe, placement, folder, step, given.own)
         log.info("Back end: %s", describe(config, placement.devices))
         weights = sum(array.size for array in state.trainable.values())
         log.info("Training %s weights on %s samples.", f"{weights:,}", f"{len(dataset):,}")
         if shard:
             _tell_of_shards(placement.shards, len(placement.devices))
-        team.by_first(folder.begin, identity, record, tensorboard)
+        edits = edits_of(given.own.definition(config), start)
+        if given.origin is None and not step:  # the marker first, to make the folder the run's
+            team.by_first(folder.begin, identity, record, False, edits)
+        record = team.by_first(given.keep, start, folder.path, record)
+        team.by_first(folder.begin, identity, record, tensorboard, edits)
         team.by_first(folder.record_split, [*validation.by_image] if validation else [], digests)
         loader = Loader(dataset, files, config, start.tokenizer, recipe, team)
         trainer = Trainer(state, loader, folder, validation, **counts, progress=progress)
         trainer.run()
         if team.by_first(finetuned.better_step, folder.path) is not None:
             del trainer, state  # to make room
-            return Locator.load(output, **how)
-        locator = trainer.locator(device)
+            return given.load(output)
+        locator = trainer.locator(given.how["device"])
         if state.step:
-            locator.files = finetuned.files_of(folder.path, start)
+            locator.files = finetuned.files_of(folder.path, given.stored(start, folder.path))
+            locator.origin = Origin(folder.path)
         return locator
 
 
@@ -148,6 +162,16 @@ def _identity(data: Split, recipe: Recipe) -> dict[str, Any]:
     identity["orientation"] = data.training.options.get("orientation")
     identity["mends_digest"] = data.training._mends_digest
     return json.loads(json.dumps(identity, default=lambda number: number.item()))
+
+
+def _as_stored(digests: Mapping[str, str | None], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """After an upgrade the same code has another digest, so the stored one stands."""
+
+    def chosen(now: str | None, then: Any) -> Any:
+        is_upgrade = now and then and now.partition(":")[0] != str(then).partition(":")[0]
+        return then if is_upgrade and then != UNRECORDED else now
+
+    return {name: chosen(now, stored.get(name)) for name, now in digests.items()}
 
 
 def _check_installed(tensorboard: bool) -> None:

@@ -6,8 +6,8 @@ Arrays pass through the host one at a time, so that a sharded state is never who
 import hashlib
 import math
 import os
-import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -25,19 +25,21 @@ from la_jax.checkpoints.containers import release
 from la_jax.checkpoints.finetuned import LORA_A, LORA_B
 from la_jax.checkpoints.names import EMBEDDING, HEAD
 from la_jax.config import Config
-from la_jax.errors import OptionError, TrainingError
+from la_jax.errors import TrainingError
 from la_jax.files import in_bytes
 from la_jax.loading import place, widened_type
+from la_jax.lora import Shapes, adapter_shapes, initial_adapters, with_lora
 from la_jax.model.composite import LocateAnything
 from la_jax.ops.devices import free_bytes
-from la_jax.ops.weights import Adapted, Params
+from la_jax.ops.weights import Params
 from la_jax.runs.processes import Team
 from la_jax.runtime import buckets
-from la_jax.runtime.definition import Definition, program
+from la_jax.runtime.definition import Definition, Interceptor, program
+from la_jax.runtime.edited import TRACED_WITH, changes_tower, digest_of, edits_of
 from la_jax.training.checkpoints import Arrays, TrainingFolder
 from la_jax.training.data import TrainingBatch, micro_batches
-from la_jax.training.objective import summed_loss
-from la_jax.training.recipe import LORA_SCALE, Recipe
+from la_jax.training.objective import Loss, summed_loss
+from la_jax.training.recipe import Recipe
 from la_jax.training.sequence import NO_TARGET
 from la_jax.training.sharding import BY_EXAMPLE, Placement
 
@@ -45,10 +47,7 @@ _BYTES_PER_WEIGHT = 20  # five floats: itself, Adam's two, a micro-batch's gradi
 
 # By parameter path. An adapter's halves have their weight's path and one more name.
 Trainable = dict[str, Any]
-Shapes = dict[str, tuple[int, ...]]
 
-_LANGUAGE_MATRIX = re.compile(r"language/layer_\d+/(attention|mlp)/\w+/weight")
-_VISION_MATRIX = re.compile(r"vision/block_\d+/(wqkv|wo|fc0|fc1)/weight")
 
 CACHE_BYTES = 2 * 2**30  # 450 images of 448×448
 
@@ -59,6 +58,33 @@ class Gradient(NamedTuple):
     values: Trainable
     loss: float
     norm: float
+
+
+@dataclass(frozen=True)
+class Own:
+    """The user's code that a run is made with."""
+
+    model_class: type[LocateAnything] = LocateAnything
+    interceptors: tuple[Interceptor, ...] = ()  # as a `Definition` orders them
+    loss: Loss | None = None
+    optimizer: Any = None
+
+    def definition(self, config: Config) -> Definition:
+        return Definition.of(self.model_class(config), self.interceptors)
+
+    def digests(self, base: Checkpoint, recipe: Recipe) -> dict[str, str | None]:
+        """For a run's identity. Each starts with the versions under which it can be compared."""
+        edits = edits_of(self.definition(base.config), base)
+        found = {"edits": edits and edits.program, "loss": None, "optimizer": None}
+        if self.loss:
+            logits = jax.ShapeDtypeStruct((2, base.config.language.vocab_size), np.float32)
+            found["loss"] = digest_of(jax.jit(partial(self.loss)), logits, np.zeros(2, np.int32))
+        if self.optimizer:
+            trainable, state = state_shapes(trainable_shapes(base, recipe), self.optimizer)
+            step = jax.jit(partial(_updated, self.optimizer))
+            found["optimizer"] = digest_of(step, trainable, state, trainable)
+        versions = f"{TRACED_WITH}, optax {optax.__version__}"
+        return {name: digest and f"{versions}: {digest}" for name, digest in found.items()}
 
 
 class TrainingState:
@@ -72,13 +98,19 @@ class TrainingState:
         placement: Placement,
         folder: TrainingFolder | None = None,
         step: int = 0,
+        own: Own = Own(),
     ) -> None:
         self.placement, self.step, self.position = placement, step, 0
         self._config, self._recipe = config, recipe
-        self._definition = Definition.of(LocateAnything(config))
+        self.own, self._definition = own, own.definition(config)
+        # New objects, or a program would be kept for a function that now reads other values.
+        self._loss = own.loss and partial(own.loss)
+        self._own_update = own.optimizer and jax.jit(
+            partial(_updated, own.optimizer), donate_argnums=(0, 1)
+        )
         shapes, put = trainable_shapes(base, recipe), placement.put
         _check_memory(shapes, placement)
-        trainable, optimizer = state_shapes(shapes)
+        trainable, optimizer = state_shapes(shapes, own.optimizer)
         if folder and step:
             expected = _named(optimizer, 0)
             self.trainable, rest = folder.load(step, trainable, expected, put)
@@ -89,11 +121,15 @@ class TrainingState:
         else:
             self.trainable = {path: put(x) for path, x in initial_values(base, shapes, recipe.seed)}
             self.optimizer = jax.tree.map(lambda x: put(np.zeros(x.shape, x.dtype)), optimizer)
+            if own.optimizer:  # its state need not start as zeros
+                layout = jax.tree.map(lambda x: x.sharding, self.optimizer)
+                self.optimizer = jax.jit(own.optimizer.init, out_shardings=layout)(self.trainable)
         self._frozen = placed_frozen_part(base, config, shapes, placement)
         self._tower = None
-        # An edit may do more to an image than the tower and the projector do.
+        whole = jax.eval_shape(join, self._frozen, self.trainable)
+        self._changes_tower = changes_tower(self._definition, whole)
         tower_learns = any(path.startswith("vision/") for path in shapes)
-        if not (tower_learns or placement.is_sharded or self._definition.is_edited):
+        if not (tower_learns or placement.is_sharded or self._changes_tower):
             self._tower = FrozenTower(self._definition, self._frozen["vision"], placement)
 
     def gradient(
@@ -103,9 +139,14 @@ class TrainingState:
         targets = sum(int((each.sequence.targets != NO_TARGET).sum()) for each in examples)
         share, devices = np.float32(1 / sum(team.gather(targets))), len(self.placement.own_devices)
         examples = self._tower.encoded(examples) if self._tower else examples
-        fixed = self.placement, bool(self._tower), self._frozen, self.trainable
+        fixed = self.placement, bool(self._tower), self._loss, self._frozen, self.trainable
+        groups = [examples]
+        if self._changes_tower and team.count == 1:  # without padding, each size goes alone
+            sizes = sorted({len(each.patches) for each in examples})
+            groups = [[each for each in examples if len(each.patches) == size] for size in sizes]
+        how = self._config, devices, micro_batch_size, team.largest, not self._changes_tower
         total = None
-        for own in micro_batches(examples, self._config, devices, micro_batch_size, team.largest):
+        for own in (batch for group in groups for batch in micro_batches(group, *how)):
             batch = jax.tree.map(self.placement.put_examples, own)
             part = step_gradient(self._definition, *fixed, batch, share)
             # Waiting keeps the micro-batches from piling up, each with a gradient of its own.
@@ -117,8 +158,11 @@ class TrainingState:
 
     def advance(self, gradient: Gradient, learning_rate: float, position: int) -> None:
         settings = learning_rate, self._recipe.weight_decay, self._recipe.clip_norm
-        self.trainable, self.optimizer = update(
-            self.trainable, self.optimizer, gradient.values, *map(np.float32, settings)
+        inputs = self.trainable, self.optimizer, gradient.values
+        self.trainable, self.optimizer = (
+            self._own_update(*inputs)
+            if self._own_update
+            else update(*inputs, *map(np.float32, settings))
         )
         self.step, self.position = self.step + 1, position
 
@@ -149,11 +193,12 @@ class TrainingState:
         return arrays if self.placement.is_sharded else jax.device_get(arrays)
 
 
-@program(static=["placement", "has_features"])
+@program(static=["placement", "has_features", "of_tokens"])
 def step_gradient(
     model: LocateAnything,
     placement: Placement,
     has_features: bool,
+    of_tokens: Loss | None,
     frozen: Params,
     trainable: Trainable,
     batch: TrainingBatch,
@@ -161,7 +206,9 @@ def step_gradient(
 ) -> tuple[Array, Trainable]:
     def of_batch(frozen: Params, trainable: Trainable, batch: TrainingBatch, share: Array) -> Any:
         def loss(trainable: Trainable) -> Array:
-            return share * summed_loss(model, join(frozen, trainable), batch, has_features)
+            return share * summed_loss(
+                model, join(frozen, trainable), batch, has_features, of_tokens
+            )
 
         return jax.value_and_grad(loss)(trainable)
 
@@ -194,14 +241,18 @@ _norm = jax.jit(optax.tree.norm)
 def update(
     trainable: Trainable, state: Any, gradient: Trainable, *settings: Array
 ) -> tuple[Trainable, Any]:
-    updates, state = _optimizer(*settings).update(gradient, state, trainable)
+    return _updated(_optimizer(*settings), trainable, state, gradient)
+
+
+def _updated(optimizer: Any, trainable: Trainable, state: Any, gradient: Trainable) -> Any:
+    updates, state = optimizer.update(gradient, state, trainable)
     return optax.apply_updates(trainable, updates), state
 
 
-def state_shapes(shapes: Shapes) -> tuple[Trainable, Any]:
-    """Of the trainable parameters, and of the optimizer's state, which starts as zeros."""
+def state_shapes(shapes: Shapes, optimizer: Any = None) -> tuple[Trainable, Any]:
+    """Of the trainable parameters, and of the optimizer's state. That of ours starts as zeros."""
     trainable = {path: jax.ShapeDtypeStruct(shape, np.float32) for path, shape in shapes.items()}
-    return trainable, jax.eval_shape(_optimizer(0, 0, 1).init, trainable)
+    return trainable, jax.eval_shape((optimizer or _optimizer(0, 0, 1)).init, trainable)
 
 
 def _optimizer(learning_rate: Any, weight_decay: Any, clip_norm: Any) -> Any:
@@ -238,30 +289,20 @@ def _check_memory(shapes: Shapes, placement: Placement) -> None:
 
 def trainable_shapes(base: Checkpoint, recipe: Recipe) -> Shapes:
     tied = base.tensors[HEAD] is base.tensors[EMBEDDING]
-    shapes: Shapes = {}
-    for path, tensor in base.tensors.items():
-        if recipe.method == "full" or path.startswith("projector/"):
-            if not (tied and path == HEAD):
-                shapes[path] = tensor.shape
-        elif rank := _rank(path, recipe):
-            if rank > max(tensor.shape):
-                raise OptionError(f"A rank of {rank} is wider than {path}: use a lower one.")
-            outputs, inputs = tensor.shape
-            shapes |= {path + LORA_A: (rank, inputs), path + LORA_B: (outputs, rank)}
-    return shapes
+    whole, own = {path: tensor.shape for path, tensor in base.tensors.items()}, base.own_paths()
+    if recipe.method == "full":
+        return {path: shape for path, shape in whole.items() if not (tied and path == HEAD)}
+    shapes = {p: shape for p, shape in whole.items() if p.startswith("projector/") or p in own}
+    rest = {path: shape for path, shape in whole.items() if path not in shapes}
+    return (
+        adapter_shapes(rest, recipe.rank * (recipe.method == "lora"), recipe.vision_rank) | shapes
+    )
 
 
 def initial_values(base: Checkpoint, shapes: Shapes, seed: int) -> Iterator[tuple[str, np.ndarray]]:
-    """Values with which the model is still the base: each adapter's second half is zero."""
-    random = np.random.default_rng(seed)
-    for path, shape in sorted(shapes.items()):
-        if path.endswith(LORA_A):
-            bound = shape[1] ** -0.5
-            yield path, random.uniform(-bound, bound, shape).astype(np.float32)
-        elif path.endswith(LORA_B):
-            yield path, np.zeros(shape, np.float32)
-        else:
-            yield path, _merged(base, path)
+    """Values with which the model is still the base."""
+    yield from initial_adapters(shapes, seed)
+    yield from ((path, _merged(base, path)) for path in sorted(shapes) if path in base.tensors)
 
 
 def _merged(base: Checkpoint, path: str) -> np.ndarray:
@@ -286,7 +327,8 @@ def placed_frozen_part(
         dtype = widened_type(config, path) if values.ndim == 2 else values.dtype
         return placement.put(values.astype(dtype, copy=False))
 
-    paths = unflatten_dict({path: path for path in base.tensors}, sep="/")
+    placed = base.tensors.keys() - ({HEAD} if base.is_tied() else set())
+    paths = unflatten_dict({path: path for path in placed}, sep="/")
     return jax.tree.map(widened, frozen_part(paths, shapes))
 
 
@@ -301,18 +343,8 @@ def join(frozen: Params, trainable: Trainable) -> Params:
     """The model's parameters."""
     flat = flatten_dict(frozen, sep="/")
     flat |= {path: v for path, v in trainable.items() if not path.endswith((LORA_A, LORA_B))}
-    flat.setdefault(HEAD, flat[EMBEDDING])
-    for path in flat:
-        if path + LORA_A in trainable:
-            a, b = trainable[path + LORA_A], trainable[path + LORA_B]
-            flat[path] = Adapted(flat[path], a, LORA_SCALE * b)
-    return unflatten_dict(flat, sep="/")
-
-
-def _rank(path: str, recipe: Recipe) -> int:
-    if _LANGUAGE_MATRIX.fullmatch(path):
-        return recipe.rank if recipe.method == "lora" else 0
-    return recipe.vision_rank if _VISION_MATRIX.fullmatch(path) else 0
+    adapters = {path: values for path, values in trainable.items() if path not in flat}
+    return with_lora(unflatten_dict(flat, sep="/"), adapters)
 
 
 class FrozenTower:

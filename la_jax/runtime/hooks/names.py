@@ -9,7 +9,8 @@ from typing import Any
 
 from la_jax.errors import OptionError
 
-WEIGHTS = "weights"  # below each `heads`
+SCORES, WEIGHTS = "scores", "weights"  # below each `heads`: before the softmax, and after
+LOGITS = "language/logits"
 
 _LAYER = re.compile(r"(?<=^vision/block_)\d+|(?<=^language/layer_)\d+")
 _TOWERS = ("vision", "projector", "language")

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -14,12 +15,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
 from la_jax.config import Config
-from la_jax.model.composite import LocateAnything
 from la_jax.model.layers import DotProductAttention
 from la_jax.model.qwen2 import Qwen2
 from la_jax.ops import hook_points, reference
-from la_jax.ops.masks import Mask, SpanMask, causal, dense_mask, is_padding, per_token
-from la_jax.runtime.hooks.names import WEIGHTS
+from la_jax.ops.masks import Gaps, Mask, SpanMask, causal, dense_mask, is_padding, per_token
+from la_jax.runtime.hooks.names import LOGITS, SCORES, WEIGHTS
 
 
 @jax.tree_util.register_dataclass
@@ -38,11 +38,14 @@ class Tokens:
 
 @dataclass(frozen=True)
 class At(Tokens):
-    """The arrays describe the activation's first axis, and `keys` the last axis of weights."""
+    """The arrays describe the activation's first axis, and `keys` the last axis of attention."""
 
     name: str
     layer: int | None  # None outside the layers
     keys: Tokens | None = field(default=None)
+    # For logits: the answer that each row has seen, padded with -1, and the place that it predicts.
+    answers: Int[Array, "tokens slots"] | None = field(default=None)
+    places: Int[Array, " tokens"] | None = field(default=None)
 
 
 def abstract_tokens(count: int) -> Tokens:
@@ -81,7 +84,7 @@ def _of_image(positions: Array, cells: Array, is_used: Array) -> Tokens:
     return Tokens(positions, jnp.where(is_used, cells, -1), is_used, never, never, never, ~is_used)
 
 
-_PREFILL, _LANGUAGE = inspect.signature(LocateAnything.prefill), inspect.signature(Qwen2.__call__)
+_LANGUAGE = inspect.signature(Qwen2.__call__)
 
 
 class Site(NamedTuple):
@@ -90,10 +93,20 @@ class Site(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
-    has_keys: bool
+    slots: int = 0  # of its keys, or for logits of its answers
+
+    def abstract_inputs(self, count: int) -> tuple[Any, Tokens, "More"]:
+        """What a change takes, with this many tokens."""
+        more: More = {"keys": abstract_tokens(self.slots)} if self.slots else {}
+        if self.name == LOGITS:
+            shapes = {"answers": (count, self.slots), "places": (count,)}
+            more = {name: jax.ShapeDtypeStruct(shape, jnp.int32) for name, shape in shapes.items()}
+        x = jax.ShapeDtypeStruct((count, *self.shape[1:]), self.dtype)
+        return x, abstract_tokens(count), more
 
 
-Change = Callable[[Array, Tokens, Tokens | None], Array]  # of an activation, its tokens and keys
+More = dict[str, Any]  # the fields of `At` that only some activations have
+Change = Callable[[Array, Tokens, More], Array]
 Run = Callable[[Change | None], Array]  # what the model goes on with, given a change or none
 Visit = Callable[[Site, Run], Array]
 
@@ -111,13 +124,10 @@ class _Walk:
         self._modules: list[nn.Module] = []  # whose calls are under way
         self._tokens: Tokens | None = None
         self._keys: Tokens | None = None
+        self._logits: Array | None = None  # the latest that were offered
 
     def intercept(self, call: Any, args: Any, kwargs: Any, context: Any) -> Any:
         module, method = context.module, context.method_name
-        if isinstance(module, LocateAnything) and method == "prefill":
-            token_ids = _PREFILL.bind(module, *args, **kwargs).args[1]
-            with hook_points.reading(*hook_points.sequence.get() or (token_ids, len(token_ids))):
-                return call(*args, **kwargs)
         is_inherited = bool(self._modules) and self._modules[-1] is module  # through `super()`
         if method != "__call__" or is_inherited or module.scope is None:
             return call(*args, **kwargs)
@@ -135,19 +145,40 @@ class _Walk:
             return jax.tree.unflatten(tree, [self.value(module.path, leaves[0]), *leaves[1:]])
 
     def value(self, path: tuple[str, ...], x: Array) -> Array:
-        tokens = self._tokens
-        if tokens is None or jnp.shape(x)[:1] != tokens.positions.shape:
+        if self._tokens is None or jnp.shape(x)[:1] != self._tokens.positions.shape:
             return x
+        return self._offer(Site("/".join(path), x.shape, x.dtype.name), x, self._tokens, {})
 
-        def run(change: Change | None) -> Array:
-            return x if change is None else _outside_padding(change(x, tokens, None), x, tokens)
+    def scores(self, path: tuple[str, ...], x: Array) -> Array:
+        """For reading them: `attention` forms its own."""
+        assert self._tokens
+        site = Site("/".join((*path, SCORES)), x.shape, "float32", x.shape[-1])
+        return self._offer(site, x, self._tokens, {"keys": self._keys})
 
-        return self._visit(Site("/".join(path), x.shape, x.dtype.name, False), run)
+    def logits(self, x: Array, rows: hook_points.Predicting) -> Array:
+        if x is self._logits:
+            return x
+        places, is_block, slots = rows.places, rows.in_block >= 0, len(rows.token_ids)
+        answer = jnp.roll(rows.token_ids, -jnp.asarray(rows.prompt_length))
+        seen = jnp.arange(slots) < (rows.known - rows.prompt_length)[:, None]
+        kinds = ~is_block & (places == 0), ~is_block & (places > 0), is_block, places < 0
+        outside = jnp.full(len(x), -1), jnp.zeros(len(x), bool)
+        tokens = Tokens(places + rows.prompt_length - 1, *outside, *kinds)
+        more = {"answers": jnp.where(seen, answer, -1), "places": places}
+        self._logits = self._offer(Site(LOGITS, x.shape, x.dtype.name, slots), x, tokens, more)
+        return self._logits
 
     def attention(
-        self, attend: Callable[[], Array], q: Array, k: Array, v: Array, mask: Mask, dtype: Any
+        self,
+        attend: Callable[[], Array],
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Mask,
+        gaps: Gaps | None,
+        dtype: Any,
     ) -> Array:
-        """Only a layer whose weights are changed forms them. The others keep their kernel."""
+        """Only a layer whose scores or weights are changed forms them. Others keep their kernel."""
         tokens, keys = self._tokens, self._keys
         if (
             tokens is None
@@ -157,19 +188,34 @@ class _Walk:
         ):
             return attend()
 
-        def run(change: Change | None) -> Array:
-            if change is None:
+        def run(of_scores: Change | None, of_weights: Change | None) -> Array:
+            if of_scores is None and of_weights is None:
                 return attend()
-            old = reference.attention_weights(q, k, per_token(mask, len(q)), dtype).swapaxes(0, 1)
+            is_filled = True if gaps is None else ~gaps
+
+            def scores(x: Array) -> Array:
+                return jnp.where(
+                    is_filled, _changed(x, tokens, {"keys": keys}, of_scores), -jnp.inf
+                )
+
+            change = [scores] if of_scores or gaps is not None else []
+            old = reference.attention_weights(q, k, per_token(mask, len(q)), dtype, *change)
+            new = _changed(old.swapaxes(0, 1), tokens, {"keys": keys}, of_weights)
             # Past its mask a token would see later tokens, or what earlier steps left behind.
-            new = jnp.where(dense_mask(mask, len(q), len(k))[:, None], change(old, tokens, keys), 0)
-            grouped = rearrange(
-                _outside_padding(new, old, tokens), "t (kv g) s -> t kv g s", kv=k.shape[1]
-            )
+            new = jnp.where(dense_mask(mask, len(q), len(k))[:, None] & is_filled, new, 0)
+            grouped = rearrange(new, "t (kv g) s -> t kv g s", kv=k.shape[1])
             return reference.contract("tkgs,skd->tkgd", grouped, v, dtype).reshape(q.shape)
 
-        name = "/".join((*self._modules[-1].path, WEIGHTS))
-        return self._visit(Site(name, (*q.shape[:2], len(k)), "float32", True), run)
+        first, second = (
+            Site(
+                "/".join((*self._modules[-1].path, name)), (*q.shape[:2], len(k)), "float32", len(k)
+            )
+            for name in (SCORES, WEIGHTS)
+        )
+        return self._visit(first, lambda change: self._visit(second, partial(run, change)))
+
+    def _offer(self, site: Site, x: Array, tokens: Tokens, more: More) -> Array:
+        return self._visit(site, partial(_changed, x, tokens, more))
 
     def _describe(self, tower: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The tokens that go through a tower, and those that its attention has keys of."""
@@ -202,6 +248,9 @@ class _Walk:
         return fed, jax.tree.map(lambda old, new: old.at[slots].set(new), cached, fed)
 
 
-def _outside_padding(new: Array, old: Array, tokens: Tokens) -> Array:
+def _changed(x: Array, tokens: Tokens, more: More, change: Change | None) -> Array:
     """Padding stays as it was, so a hook that divides by it spreads no NaN."""
-    return jnp.where(jnp.expand_dims(tokens.is_padding, range(1, old.ndim)), old, new)
+    if change is None:
+        return x
+    is_padding = jnp.expand_dims(tokens.is_padding, range(1, x.ndim))
+    return jnp.where(is_padding, x, change(x, tokens, more))

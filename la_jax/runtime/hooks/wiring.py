@@ -1,16 +1,14 @@
 """From users' hooks to the arguments by which a compiled program runs them.
 
-A traced hook is split into its form (the operations) and its values (every number in them), so
-`x.at[:, 3].set(0)` and `x.at[:, 5].set(1)` have one form. A program is compiled for a form, and
-takes the values as arguments.
-
 Wherever a hook changes one layer's activation, every layer gets a switch between that change and
 none. Which way each switch goes is an argument too, so a sweep over the layers compiles once.
+Hooks that pass values to each other cannot be traced apart, and are traced into the program.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,84 +17,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.interpreters.partial_eval import DynamicJaxprTracer
 from jaxtyping import Array
 
 from la_jax import edits
+from la_jax.config import Config, Options
 from la_jax.errors import EditError
 from la_jax.runtime.hooks import names
-from la_jax.runtime.hooks.sites import At, Run, Site, Tokens, abstract_tokens
-
-
-@dataclass(frozen=True)
-class Form:
-    """Equal forms compute the same from the same values."""
-
-    operations: tuple[Any, ...]
-    jaxpr: Jaxpr = field(compare=False)
-
-    def __call__(self, values: Sequence[Array], *inputs: Any) -> Array:
-        return jax.core.eval_jaxpr(self.jaxpr, values, *jax.tree.leaves(inputs))[0]
-
-
-def split(function: Callable[..., Array], *inputs: Any) -> tuple[Form, list[Any]] | None:
-    """None for a function that only gives back its first input."""
-    traced = jax.make_jaxpr(function)(*inputs)
-    if traced.jaxpr.outvars[0] is traced.jaxpr.invars[0] and not traced.effects:
-        return None
-    if any(map(_is_plain_slice, traced.eqns)):
-        traced = jax.make_jaxpr(lambda *each: _with_dynamic_slices(traced, each))(*inputs)
-
-    variables, values = list(traced.jaxpr.constvars), list(traced.consts)
-
-    def as_variable(atom: Any) -> Var:
-        if not isinstance(atom, Var):
-            values.append(np.asarray(atom.val, atom.aval.dtype))
-            variables.append(atom := Var(atom.aval))
-        return atom
-
-    equations = [each.replace(invars=list(map(as_variable, each.invars))) for each in traced.eqns]
-    outputs = list(map(as_variable, traced.jaxpr.outvars))
-    jaxpr = traced.jaxpr.replace(constvars=variables, eqns=equations, outvars=outputs)
-    return Form(_operations(jaxpr), jaxpr), values
-
-
-def _operations(jaxpr: Jaxpr) -> tuple[Any, ...]:
-    """An inner function counts by its identity. At worst, that costs a compilation."""
-    results = (variable for each in jaxpr.eqns for variable in each.outvars)
-    variables = [*jaxpr.constvars, *jaxpr.invars, *results]
-    number: Any = {variable: at for at, variable in enumerate(variables)}.get
-    steps = (
-        (each.primitive, tuple(each.params.items()), tuple(map(number, each.invars)))
-        for each in jaxpr.eqns
-    )
-    return tuple(each.aval for each in variables), *steps, tuple(map(number, jaxpr.outvars))
-
-
-def _is_plain_slice(equation: Any) -> bool:
-    return equation.primitive is lax.slice_p and set(equation.params["strides"] or ()) <= {1}
-
-
-def _with_dynamic_slices(traced: ClosedJaxpr, inputs: Any) -> Array:
-    """`x[:, 3]` has its 3 built into the operation. As a dynamic slice, the 3 is a value."""
-    jaxpr = traced.jaxpr
-    given = [*traced.consts, *jax.tree.leaves(inputs)]
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else known[atom]
-
-    for each in jaxpr.eqns:
-        if _is_plain_slice(each):
-            starts, sizes = each.params["start_indices"], each.outvars[0].aval.shape
-            results = [lax.dynamic_slice(read(each.invars[0]), starts, sizes)]
-        else:
-            needed = list(dict.fromkeys(atom for atom in each.invars if isinstance(atom, Var)))
-            alone = jaxpr.replace(constvars=[], invars=needed, eqns=[each], outvars=each.outvars)
-            results = jax.core.eval_jaxpr(alone, [], *map(read, needed))
-        known.update(zip(each.outvars, results, strict=True))
-    return read(jaxpr.outvars[0])
-
+from la_jax.runtime.hooks.forms import Form, depends_on_layout, split
+from la_jax.runtime.hooks.sites import At, Change, More, Run, Site, Tokens, visiting
 
 Hook = Callable[[Array, At], Any]
 Traced = tuple[Form, list[Array]] | None  # with its values; None changes nothing
@@ -112,15 +41,70 @@ class Switch:
     forms: tuple[Form, ...] = field(metadata={"static": True})
 
 
-Wiring = dict[Site, Switch]
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class Linked:
+    """Hooks that are traced into a program, which is so compiled for them alone."""
+
+    hooks: "Hooks"
+
+
+Wiring = dict[Site, Switch] | Linked
 
 
 def switched(wiring: Wiring, site: Site, run: Run) -> Array:
     """Inside a program: what the model goes on with at this site."""
+    if isinstance(wiring, Linked):
+        return run(wiring.hooks.change_at(site))
     if (switch := wiring.get(site)) is None:
         return run(None)
     changes = [None, *map(partial, switch.forms, switch.values)]
     return lax.switch(switch.choice, [partial(run, change) for change in changes])
+
+
+def may_record(wiring: Wiring) -> bool:
+    """Whether running it can change what the hooks read."""
+    return isinstance(wiring, Linked) or any(
+        form.jaxpr.effects for switch in wiring.values() for form in switch.forms
+    )
+
+
+@contextmanager
+def hooked(config: Config, given: Mapping[str, Hook] | None, options: Options) -> Iterator[None]:
+    """For the functional core: whatever is traced inside has these hooks, and the processor."""
+    if not (hooks := Hooks([*checked_hooks(given or {}), *processor_hook(options).items()])):
+        yield
+        return
+    met: dict[str, None] = {}
+    tried = set()
+
+    def visit(site: Site, run: Run) -> Array:
+        met[site.name], change = None, hooks.change_at(site)
+        functions = hooks.functions_at(site)
+        if not change or (kind := (*map(id, functions), site.shape[1:2])) in tried:
+            return run(change)
+        tried.add(kind)
+        before, x = edits.reachable(*functions), run(change)
+        if edits.are_same(before, edits.reachable(*functions)):  # else it would keep trial values
+            hooks.refuse_if_it_depends_on_layout(site)
+        return x
+
+    with visiting(config, visit):
+        yield
+    names.matching(list(met), dict(hooks.pairs))
+
+
+def processor_hook(options: Options) -> dict[str, Hook]:
+    processor = options.logits_processor
+    return {names.LOGITS: partial(_for_each_row, processor)} if processor else {}
+
+
+def _for_each_row(processor: Callable[..., Array], logits: Array, at: At) -> Array:
+    return jax.vmap(processor)(logits, at.answers, at.places)
+
+
+class _PassesValuesError(Exception):
+    """A hook read what another had left for it."""
 
 
 class Hooks:
@@ -151,6 +135,8 @@ class Hooks:
             return all(
                 _is_same(self._traced(site), then) for site, then in [*self._latest.values()]
             )
+        except _PassesValuesError:
+            return False
         finally:
             self.note_state()
 
@@ -167,20 +153,49 @@ class Hooks:
     def wiring(self, sites: tuple[Site, ...]) -> Wiring:
         if sites not in self._wirings:
             self.refuse_if_changed()
-            alike = defaultdict(list)
-            for site in sites:
-                alike[site._replace(name=names.in_every_layer(site.name))].append(site)
             try:
-                switches = (each for group in alike.values() for each in self._switches(group))
-                self._wirings[sites] = dict(switches)
+                self._wirings[sites] = self._wired(sites)
+            except _PassesValuesError:
+                self._wirings[sites] = Linked(self)
             finally:
                 self.note_state()
         return self._wirings[sites]
 
-    def _switches(self, sites: Sequence[Site]) -> Iterable[tuple[Site, Switch]]:
-        traced = {site: self._traced(site) for site in sites if self._functions(site)}
+    def functions_at(self, site: Site) -> list[Hook]:
+        return [function for pattern, function in self.pairs if names.matches(site.name, pattern)]
+
+    def change_at(self, site: Site) -> Change | None:
+        def change(x: Array, tokens: Tokens, more: More) -> Array:
+            at = At(**vars(tokens), name=site.name, layer=names.layer_of(site.name), **more)
+            for function in functions:
+                x = _checked(function, x, at)
+            return x
+
+        return change if (functions := self.functions_at(site)) else None
+
+    def refuse_if_it_depends_on_layout(self, site: Site) -> None:
+        if depends_on_layout(self.change_at(site), site):  # type: ignore[arg-type]
+            raise EditError(
+                f"The hook on {site.name} picks or mixes tokens by their place in x, which has "
+                "padding and holds only a part of the sequence: choose them with `at`, as in "
+                "jnp.where((at.positions == 7)[:, None], new, x)."
+            )
+
+    def _wired(self, sites: Sequence[Site]) -> Wiring:
+        traced = {site: self._traced(site) for site in sites if self.functions_at(site)}
+        alike = defaultdict(list)
+        for site in sites:
+            alike[site._replace(name=names.in_every_layer(site.name))].append(site)
+        wiring = dict(each for group in alike.values() for each in self._switches(group, traced))
         self._latest |= {site.name: (site, found) for site, found in traced.items()}
-        own = {site: found for site, found in traced.items() if found}
+        return wiring
+
+    def _switches(
+        self, sites: Sequence[Site], traced: Mapping[Site, Traced]
+    ) -> Iterable[tuple[Site, Switch]]:
+        own = {site: found for site in sites if (found := traced.get(site))}
+        for site in {form: site for site, (form, _) in own.items()}.values():
+            self.refuse_if_it_depends_on_layout(site)
         shared = dict(own.values())  # a layer that does not choose a form may have any values
         for site in sites:
             chosen = dict([own[site]] if site in own else [])
@@ -188,26 +203,19 @@ class Hooks:
                 choice = 1 + list(forms).index(own[site][0]) if chosen else 0
                 yield site, Switch(_placed(np.int32(choice)), (*forms.values(),), (*forms,))
 
-    def _functions(self, site: Site) -> list[Hook]:
-        return [function for pattern, function in self.pairs if names.matches(site.name, pattern)]
-
     def _traced(self, site: Site) -> Traced:
-        def change(x: Array, tokens: Tokens, keys: Tokens | None) -> Array:
-            at = At(**vars(tokens), name=site.name, layer=names.layer_of(site.name), keys=keys)
-            for function in self._functions(site):
-                x = _checked(function, x, at)
-            return x
-
-        keys = abstract_tokens(site.shape[-1]) if site.has_keys else None
-        x = jax.ShapeDtypeStruct(site.shape, site.dtype)
-        found = split(change, x, abstract_tokens(site.shape[0]), keys)
+        change, inputs = self.change_at(site), site.abstract_inputs(site.shape[0])
+        assert change
+        try:
+            found = split(change, *inputs)
+        except jax.errors.UnexpectedTracerError as error:
+            raise _PassesValuesError from error
         return found and (found[0], list(map(_placed, found[1])))
 
 
-def checked_hooks(hooks: Mapping[str, Hook], known: Sequence[str]) -> list[tuple[str, Hook]]:
+def checked_hooks(hooks: Mapping[str, Hook]) -> list[tuple[str, Hook]]:
     if not isinstance(hooks, Mapping) or not all(map(callable, hooks.values())):
         raise EditError("These are no hooks: give {name: function}, with each function(x, at).")
-    names.matching(known, hooks)
     return list(hooks.items())
 
 
@@ -247,5 +255,12 @@ def _checked(function: Hook, x: Array, at: At) -> Array:
 
 def _placed(value: Any) -> Array:
     """On the default device but free to move, so that it can follow the parameters."""
+    if isinstance(value, jax.core.Tracer):
+        if isinstance(value, DynamicJaxprTracer):
+            raise _PassesValuesError
+        raise EditError(
+            "JAX cannot transform a Locator: to differentiate through a hook, "
+            "use la_jax.score(..., hooks=hooks)."
+        )
     is_free = isinstance(value, jax.Array) and not value.committed
     return value if is_free else jax.device_put(np.array(value))
