@@ -79,7 +79,7 @@ def read(named: Path, folder: Path, open_base: Opener) -> Checkpoint:
     name, base = _find_base(folder, record.section("base"), open_base)
     weights = saved[max(saved)] / WEIGHTS
     # An adapter's halves are at most two squares of its weight's longer side.
-    most = sum(math.prod(t.shape) + 2 * max(t.shape) ** 2 for t in base.tensors.values())
+    most = sum(math.prod(t.shape) + 2 * max(t.shape, default=0) ** 2 for t in base.tensors.values())
     tuned = _laid_over(base, restore(weights, most), record.number("lora_scale"), weights)
     tuned = tuned.asked_in_groups_of(record.section("identity").count(GROUP_KEY, CLASSES_PER_QUERY))
     layout = f"fine-tuned run (step {max(saved)}) over {base.layout}"

@@ -183,4 +183,6 @@ def test_dropping_is_hiding_the_tokens_from_later_layers(exact_locator, answer, 
     assert total(dropping, answer) == pytest.approx(total(hiding, answer), rel=0.03, abs=0.02)
     tuned = train(dropping, shapes, tmp_path / "run", RECIPE)
     assert not (tmp_path / "run" / "base.gguf").exists()
-    assert evaluate(tuned, la_jax.read_dataset("demo").first(2)).score > 0
+    dataset = la_jax.read_dataset("demo").first(2)
+    assert 0 < evaluate(dropping, dataset, max_new_tokens=64).score < 1
+    assert total(tuned, answer) != total(dropping, answer)

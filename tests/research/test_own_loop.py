@@ -83,7 +83,7 @@ def test_a_gradient_through_a_hook_matches_finite_differences(core, inputs):
     vector, direction = 2 * np.random.default_rng(0).normal(size=(2, config.language.width))
     slope = jax.grad(total)(vector) @ direction
     difference = (total(vector + 0.003 * direction) - total(vector - 0.003 * direction)) / 0.006
-    assert abs(slope) > 0.01 and difference == pytest.approx(slope, rel=0.02)
+    assert abs(slope) > 0.01 and float(difference) == pytest.approx(float(slope), rel=0.02)
 
 
 def test_a_locator_says_where_to_differentiate(exact_locator, core, scene, answer, inputs):

@@ -106,7 +106,7 @@ def test_a_processor_sees_the_answer_so_far_in_any_step(exact_locator, core, sce
 
 @lengthy
 def test_frequencies_fit_the_scores(exact_locator, scene):
-    query, options = la_jax.prompts.detect("red square"), {"temperature": 1.7, "max_new_tokens": 16}
+    query, options = la_jax.prompts.point("red square"), {"temperature": 1.5, "max_new_tokens": 8}
     counts = Counter(
         tuple(r.token_ids) for r in exact_locator.sample(scene, query, 1000, **options)
     )
