@@ -63,7 +63,9 @@ def test_a_fault_in_one_of_the_matmul_kernels_is_named(tuned_locator, monkeypatc
         return native.matmul(x, *others) * (factor if len(x) == 1 else 1)
 
     monkeypatch.setattr(api, "native", SimpleNamespace(**vars(native) | {"matmul": matmul}))
-    params = tuned_locator.params | {"language": {"head": tuned_locator.params["language"]["head"]}}
+    params = tuned_locator.params | {
+        "language": {"head": {"weight": tuned_locator.params["language"]["embedding"]}}
+    }
     finding = dict(arithmetic.operation_parts(tuned_locator.config, params))["language matmuls"]()
     assert finding.verdict == "FAILED" and "head/weight (BF16) with one token" in finding.text
 

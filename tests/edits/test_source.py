@@ -52,7 +52,7 @@ def detect(clone):
 @lengthy
 def test_a_layer_may_ask_where_it_is(clone, tuned_locator, without_mlp):
     (clone / "steering.py").write_text("def factor(mlp): return 'layer_1' not in mlp.path")
-    gated = "(jax.nn.silu(gate) * up)"
+    gated = "jax.nn.silu(gate) * up"
     edit(clone / "la_jax/model/qwen2.py", gated, f"{gated} * __import__('steering').factor(self)")
     line, _ = detect(clone)
     found = line["answer"], [each["score"] for each in line["detections"]]

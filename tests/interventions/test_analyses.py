@@ -113,7 +113,7 @@ def test_the_coordinate_lens_ends_at_the_models_own_probabilities(job, scene):
 @lengthy
 def test_the_image_lens_reads_a_token_that_is_planted_in_one_cell(tuned_locator, scene):
     (token,) = tuned_locator.tokenizer.encode("green")
-    planted = 100 * unpack(tuned_locator.params["language"]["head"]["weight"])[token]
+    planted = 100 * unpack(tuned_locator.params["language"]["embedding"])[token]
     hook = {LAST: lambda x, at: jnp.where(at.cells[:, None] == 8, planted, x)}
     lens = analysis.image_lens(tuned_locator.with_hooks(hook), scene, ["red", "green"])
     assert lens.tokens.shape == (3, *scene.token_grid) and lens.tokens[2, 1, 2] == "green"

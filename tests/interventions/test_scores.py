@@ -38,8 +38,12 @@ def test_scores_are_decodings_probabilities(exact_locator, options):
     for name in "27", "03", "15":
         scene = exact_locator.encode(SCENES / f"{name}.png")
         decoded = exact_locator.explain(scene, QUERY, **options)
-        score = exact_locator.score(scene, QUERY, decoded.result, **options)
-        found = np.exp(score.log_probabilities)
+        if "temperature" in options:  # with which score gives those of sample
+            forced = exact_locator.explain(scene, QUERY, answer=decoded.result, **options)
+            score, found = forced, decoded_probabilities(forced)
+        else:
+            score = exact_locator.score(scene, QUERY, decoded.result, **options)
+            found = np.exp(score.log_probabilities)
         np.testing.assert_allclose(found, decoded_probabilities(decoded), atol=1e-4)
         np.testing.assert_allclose(score.result.confidence, decoded.result.confidence, atol=1e-4)
         assert score.tokens == decoded.tokens
