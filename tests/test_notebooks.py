@@ -11,7 +11,7 @@ nbformat = pytest.importorskip("nbformat")
 nbclient = pytest.importorskip("nbclient")
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-MARKS = {0: (), 1: lengthy, 2: lengthy}  # the later ones take about a minute each
+MARKS = {0: ()}  # the later ones take up to a few minutes each
 
 
 def outputs(notebook):

@@ -79,7 +79,9 @@ class Settings:
             "tile": list(self.tiling.size),
             "tile_overlap": self.tiling.overlap,
         }
-        return vars(self.options) | (tiles or {})
+        processor = self.options.logits_processor
+        own = {"logits_processor": processor} if processor else {}
+        return self.options.plain() | own | (tiles or {})
 
     def departures(self, dataset: Dataset) -> list[str]:
         """The settings that are not the paper's. It sets no seed, so any will do."""

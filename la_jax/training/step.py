@@ -114,6 +114,7 @@ class TrainingState:
         if folder and step:
             expected = _named(optimizer, 0)
             self.trainable, rest = folder.load(step, trainable, expected, put)
+            self.trainable = {path: x if x.ndim else put(x) for path, x in self.trainable.items()}
             *leaves, position = (rest[path] for path in expected)
             leaves = [leaf if leaf.ndim else put(leaf) for leaf in leaves]
             self.optimizer = jax.tree.unflatten(jax.tree.structure(optimizer), leaves)

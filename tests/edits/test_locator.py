@@ -18,7 +18,7 @@ import la_jax
 from la_jax import LaJaxError, Locator
 from la_jax.model import qwen2
 from tests.edits.helpers import MLP, QUESTION, SHORT, answer, same, scaling, with_mlp_scaled
-from tests.support import lengthy
+from tests.support import lengthy, slow
 
 
 def test_an_outer_interceptor_is_refused_and_leaves_nothing_behind(tuned_locator, plain):
@@ -54,7 +54,7 @@ def test_with_interceptor_changes_the_new_locator_alone(tuned_locator, plain, wi
     assert gone() is None
 
 
-@lengthy
+@slow
 def test_a_value_that_an_interceptor_reads_may_change(tuned_locator, plain, without_mlp):
     settings, calls = argparse.Namespace(factor=0), []
 

@@ -140,7 +140,7 @@ def test_points_are_explained(pointing):
 
 def test_activations_are_found_by_name(explanation):
     names = explanation.activation_names()
-    found = explanation.activations("*/*", "*/*/*", "*/*/*/*", "*/*/*/heads/weights", "projector")
+    found = explanation.activations("*/*", "*/*/*", "*/*/*/*", "*/*/*/heads/*", "projector")
     assert list(found) == names and len(set(names)) == len(names)
     assert found["vision/block_1/queries"].shape == (8 * 14, 4, 24)
     added = found["language/layer_1/attention"] + found["language/layer_1/mlp"]

@@ -60,8 +60,8 @@ def test_text_tokens_and_a_result_are_one_answer(tuned_locator):
 
 
 @pytest.mark.usefixtures("wary")
-@pytest.mark.parametrize("mode", [pytest.param("slow", marks=slow), "wary"])
-@lengthy
+@pytest.mark.parametrize("mode", ["slow", "wary"])
+@slow
 def test_the_pure_function_agrees_and_has_a_gradient(exact_locator, mode):
     config, params = exact_locator.config, exact_locator.params
     pixels, ids = la_jax.prepare(config, exact_locator.tokenizer, *QUESTION)

@@ -7,7 +7,7 @@ import pytest
 
 import la_jax
 from benchmarks.errors import relative_error
-from tests.support import lengthy, slow, small_gguf
+from tests.support import slow, small_gguf
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def functions():
 AT, DIRECTION = jnp.array([1.0, 0.5, -0.7]), jnp.array([0.3, -1.0, 0.6])
 
 
-@lengthy
+@slow
 def test_forward_mode_agrees_with_reverse_mode_and_with_finite_differences(functions):
     packed, plain = functions
     gradient = jax.jit(jax.grad(plain))(AT)

@@ -104,6 +104,8 @@ def test_detect_writes_every_field_that_it_wrote(stored):
         json.loads((stored / name).read_text()) for name in ("new.json", "labels.json")
     )
     assert coco["info"].pop("version") >= released["info"].pop("version")
+    assert "model-labelled" in coco["info"].pop("description")  # each image now says so for itself
+    del released["info"]["description"]
     assert_holds(coco, released, tolerance=0.01)
 
 

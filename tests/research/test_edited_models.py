@@ -184,5 +184,8 @@ def test_dropping_is_hiding_the_tokens_from_later_layers(exact_locator, answer, 
     tuned = train(dropping, shapes, tmp_path / "run", RECIPE)
     assert not (tmp_path / "run" / "base.gguf").exists()
     dataset = la_jax.read_dataset("demo").first(2)
-    assert 0 < evaluate(dropping, dataset, max_new_tokens=64).score < 1
+    scores = (
+        evaluate(each, dataset, max_new_tokens=64).score for each in (dropping, exact_locator)
+    )
+    assert next(scores) < next(scores)
     assert total(tuned, answer) != total(dropping, answer)

@@ -12,9 +12,13 @@ from la_jax import LaJaxError
 from la_jax.decoding import steps
 from la_jax.runtime.engine import Engine
 from tests.research.conftest import IMAGE, QUERY
-from tests.support import lengthy
+from tests.support import lengthy, slow
 
-MODES = ["hybrid", "slow", *(pytest.param(m, marks=lengthy) for m in ("fast", "verified"))]
+MODES = [
+    "hybrid",
+    pytest.param("verified", marks=lengthy),
+    *(pytest.param(m, marks=slow) for m in ("fast", "slow")),
+]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -106,7 +110,10 @@ def test_a_processor_sees_the_answer_so_far_in_any_step(exact_locator, core, sce
 
 @lengthy
 def test_frequencies_fit_the_scores(exact_locator, scene):
-    query, options = la_jax.prompts.point("red square"), {"temperature": 1.5, "max_new_tokens": 8}
+    pixels = np.array(scene.image)
+    pixels[(pixels > 195).all(axis=2)] = 70  # on which the model is unsure
+    scene = exact_locator.encode(pixels)
+    query, options = la_jax.prompts.detect("red square"), {"temperature": 1.3, "max_new_tokens": 9}
     counts = Counter(
         tuple(r.token_ids) for r in exact_locator.sample(scene, query, 1000, **options)
     )

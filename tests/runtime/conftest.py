@@ -9,7 +9,7 @@ from la_jax.ops.weights import Packed
 
 @pytest.fixture(scope="session")
 def random_locator(exact_locator):
-    """Untrained language weights in the demo's own formats, so its programs are reused."""
+    """Untrained language weights in the demo's own formats."""
     rng = np.random.default_rng(0)
 
     def scrambled(leaf):
@@ -19,5 +19,6 @@ def random_locator(exact_locator):
         return leaf.replace(data=np.append(np.zeros(leaf.skip, np.uint8), values.view(np.uint8)))
 
     params = exact_locator.params
-    language = jax.tree.map(scrambled, params["language"], is_leaf=lambda x: isinstance(x, Packed))
+    untied = params["language"] | {"head": {"weight": params["language"]["embedding"]}}
+    language = jax.tree.map(scrambled, untied, is_leaf=lambda x: isinstance(x, Packed))
     return Locator(exact_locator.config, params | {"language": language}, exact_locator.tokenizer)

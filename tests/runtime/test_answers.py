@@ -11,7 +11,7 @@ import la_jax
 from benchmarks.golden import GUARDED, RUNS, options, question, share_kept
 from la_jax import Locator
 from tests.environment import as_a_user_has_it
-from tests.support import ROOT, lengthy, small_gguf
+from tests.support import ROOT, lengthy, slow, small_gguf
 
 LLAMA = "small-llama-Q4_K_M.gguf"
 FILES = [
@@ -19,6 +19,9 @@ FILES = [
     (LLAMA, "mmproj-small-fused.gguf"),
     (LLAMA, "mmproj-small-split.gguf"),
 ]
+# tests/ops checks every format. CI runs a whole model in the two that are most used.
+IN_CI = ("small-q8_0.gguf", None), ("small-q4_k.gguf", None), FILES[-2]
+CASES = [pytest.param(*each, marks=() if each in IN_CI else slow) for each in FILES]
 SLOW = [run for run in GUARDED if run["mode"] == "slow"]
 
 
@@ -38,7 +41,7 @@ def test_exact_gives_every_run_of_the_hugging_face_folder(exact_locator):
     assert_golden(exact_locator, runs_of("hf"))
 
 
-@lengthy
+@slow
 def test_the_golden_tokens_hold_with_xlas_default_optimizations():
     script = """
 from la_jax import Locator
@@ -50,7 +53,7 @@ answers.test_tuned_keeps_the_guarded_runs(Locator.load("demo"))
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=as_a_user_has_it(), check=True)
 
 
-@pytest.mark.parametrize(("name", "mmproj"), FILES)
+@pytest.mark.parametrize(("name", "mmproj"), CASES)
 @lengthy
 def test_exact_gives_every_run_of_a_gguf(name, mmproj):
     locator = Locator.load(small_gguf(name), mmproj and small_gguf(mmproj), "exact")
@@ -61,7 +64,7 @@ def test_tuned_keeps_the_guarded_runs(tuned_locator):
     assert share_kept(tuned_locator, GUARDED) >= 0.98
 
 
-@pytest.mark.parametrize(("name", "mmproj"), FILES[:-1])
+@pytest.mark.parametrize(("name", "mmproj"), CASES[:-1])
 @lengthy
 def test_tuned_keeps_the_runs_of_a_gguf(name, mmproj):
     locator = Locator.load(small_gguf(name), mmproj and small_gguf(mmproj))

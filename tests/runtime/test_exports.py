@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.edits.test_source import clone, edit, python  # noqa: F401
-from tests.support import ROOT, lengthy
+from tests.support import ROOT, slow
 
 # It prints how often the model's Python ran, and the sum of the image's tokens.
 COUNTED = """
@@ -41,7 +41,7 @@ def test_a_second_process_runs_none_of_the_models_python(run):
     assert traced > 100 and second == [0, total]
 
 
-@lengthy
+@slow
 def test_a_damaged_program_or_a_patch_is_traced(run, tmp_path):
     _, total = run()
     for patch in "lambda x, **_: x", "jax.nn.softplus":  # made before la_jax can see the original
@@ -52,7 +52,7 @@ def test_a_damaged_program_or_a_patch_is_traced(run, tmp_path):
     assert traced and again == total and third == [0, total]
 
 
-@lengthy
+@slow
 def test_an_edit_that_reads_the_environment_is_traced_every_time(run, clone, monkeypatch):  # noqa: F811
     file = clone / "la_jax/model/projector.py"
     edit(file, "import jax\n", "import os\nimport jax\n")

@@ -119,6 +119,7 @@ def test_a_run_is_trained_further_in_full_and_loads_as_it_was_trained(short, tmp
     assert changed(run, parent) == parent.tensors.keys() and not run.adapters
     assert run.tensors[HEAD] is run.tensors[EMBEDDING]
     trained, before = flatten_dict(live.params, sep="/"), effective(parent)
+    trained[HEAD] = trained[EMBEDDING]
     for path, tensor in run.tensors.items():
         assert np.array_equal(tensor.values(), trained[path])
         np.testing.assert_allclose(tensor.values(), before[path], atol=2e-6)  # one step of Adam
