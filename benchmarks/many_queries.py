@@ -3,41 +3,22 @@
 python -m benchmarks.many_queries [--model M --image P]
 """
 
-import argparse
-import logging
 from collections.abc import Iterable
-from pathlib import Path
 from statistics import median
-
-import jax
 
 from benchmarks import golden, seeded
 from benchmarks.limits import least_seconds
 from benchmarks.tables import print_table
 from la_jax import LaJaxError, Locator, Result, Scene, demo, prompts
-from la_jax.formats import Format
 from la_jax.processing.images import ImageLike
 
 QUERY = prompts.detect(seeded.CLASSES)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--model", type=Path, help="default: seeded q8_0 weights of the real size")
-    parser.add_argument("--image", type=Path)
-    parser.add_argument("--runs", type=int, default=3)
-    args = parser.parse_args()
-    logging.getLogger("la_jax").setLevel(logging.ERROR)  # answers are cut short on purpose
-    locator = (
-        Locator.load(args.model)
-        if args.model
-        else seeded.locator(seeded.checkpoint(Format.Q8_0), jax.devices()[0])
-    )
-    image = args.image or seeded.image()
+    locator, image, count = seeded.from_flags(__doc__)
     scene = locator.encode(image)
-    runs = [time_once(locator, image, scene) for _ in range(1 + args.runs)][1:]
+    runs = [time_once(locator, image, scene) for _ in range(1 + count)][1:]
     print_table(
         ["", "Median"], ([name, f"{median(run[name] for run in runs):.2f}"] for name in runs[0])
     )

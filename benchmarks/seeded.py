@@ -3,9 +3,12 @@
 It costs what the real model costs and detects nothing. Its vocabulary is the demo's, padded.
 """
 
+import argparse
+import logging
 import math
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import jax
 import ml_dtypes
@@ -56,6 +59,21 @@ def checkpoint(kind: Format, config: Config | None = None) -> Checkpoint:
 def locator(source: Checkpoint, device: jax.Device, precision: Precision = "tuned") -> Locator:
     config = choose_backends(source.config, device, precision, precision)
     return Locator(config, place(source, config, device), source.tokenizer, device=device)
+
+
+def from_flags(description: str) -> tuple[Locator, Path | Image.Image, int]:
+    """The model, the image and the number of runs that a benchmark's command line asks for."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--model", type=Path, help="default: seeded q8_0 weights of the real size")
+    parser.add_argument("--image", type=Path)
+    parser.add_argument("--runs", type=int, default=3)
+    args = parser.parse_args()
+    logging.getLogger("la_jax").setLevel(logging.ERROR)  # answers are cut short on purpose
+    if args.model:
+        return Locator.load(args.model), args.image or image(), args.runs
+    return locator(checkpoint(Format.Q8_0), jax.devices()[0]), args.image or image(), args.runs
 
 
 def narrow_locator() -> Locator:

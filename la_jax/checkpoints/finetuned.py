@@ -88,7 +88,7 @@ def read(named: Path, folder: Path, open_base: Opener) -> Checkpoint:
         layout=layout,
         files=files_of(folder, base, weights),
         base=base.base or Base(name, base),
-        edits=Edits.among(record) or base.edits,
+        edits=Edits.among(record),
     )
 
 

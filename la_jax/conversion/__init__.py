@@ -77,7 +77,7 @@ def convert(
         from la_jax.runtime.edited import check_edits  # imports JAX
 
         try:
-            check_edits(checkpoint.files[0].parent, checkpoint)
+            check_edits("The source", checkpoint)
         except EditError as error:
             raise EditError(f"{error} Its method save then converts it.") from error
     write_checkpoint(checkpoint, target, layout, tensor_type, threads=threads, progress=progress)
