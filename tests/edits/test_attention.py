@@ -73,7 +73,7 @@ def test_explain_shows_an_edit_of_how_the_layers_are_put_together(tuned_locator,
     assert maps[1].any() and not maps[2].any()
 
 
-@lengthy
+@slow
 def test_explain_measures_an_attention_of_any_formula(tuned_locator):
     def interceptor(call, args, kwargs, context):
         edited = [("language", "layer_1", "attention", "heads"), ("vision", "block_1", "heads")]

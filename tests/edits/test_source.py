@@ -12,7 +12,7 @@ import pytest
 import la_jax
 from la_jax import source
 from tests.edits.helpers import QUESTION, SHORT, same
-from tests.support import ROOT, lengthy
+from tests.support import ROOT, lengthy, slow
 
 EVALUATE = "-m la_jax.evaluate --model demo --annotations demo --limit 1 --output run --mode slow"
 DETECT = "-m la_jax.detect --model demo --classes a --output lines.jsonl --mode slow"
@@ -78,7 +78,7 @@ def annotate(clone):
         edit(clone / "la_jax" / name, line, f'    """A remark."""\n    # Another.\n{line}')
 
 
-@lengthy
+@slow
 def test_a_run_resumes_after_a_comment_or_an_upgrade_but_not_after_the_least_edit(clone):
     def both():
         return python(clone, *EVALUATE.split()), python(clone, *DETECT.split())

@@ -95,6 +95,7 @@ def coordinator():
         return f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
 
 
+@lengthy
 def test_the_demo_model_finds_the_shapes(tmp_path):
     metrics = command(tmp_path, *FLAGS)
     assert metrics["coco"]["AP50"] > 0.95
@@ -111,7 +112,7 @@ def test_killed_twice_in_mid_line_and_resumed(start, resume, unbroken, tmp_path)
     assert resume(tmp_path) == unbroken
 
 
-@lengthy
+@slow
 def test_two_processes_as_slurm_starts_them(start, unbroken, tmp_path):
     # From Orbax, whose own reader would wait for every process.
     convert(open_checkpoint("demo"), tmp_path / "demo.orbax")

@@ -8,7 +8,7 @@ from benchmarks.errors import relative_error
 from la_jax import Locator, prompts
 from la_jax.errors import ImageError, OptionError, PromptError
 from la_jax.explain import replay, without_heads
-from tests.support import SCENES, slow, small_gguf
+from tests.support import SCENES, lengthy, slow, small_gguf
 
 SAMPLED = {"temperature": 1.5, "top_p": 0.99, "repetition_penalty": 1.1, "seed": 3}
 
@@ -85,6 +85,7 @@ def test_a_stray_sample_is_another_reason_to_fall_back(tuned_locator, query):
     assert step.text.startswith("<box>") and not step.text.endswith("</box>")
 
 
+@lengthy
 def test_the_steps_that_the_guard_cut_are_listed(tuned_locator, query):
     stuttering = without_heads(tuned_locator, [(2, 0), (2, 2), (2, 5), (2, 7)])
     each = (stuttering.explain(path, str(query)) for path in sorted(SCENES.glob("1*.png")))
@@ -138,6 +139,7 @@ def test_points_are_explained(pointing):
     assert pointing.rank_heads()[0].inside > 0.1
 
 
+@lengthy
 def test_activations_are_found_by_name(explanation):
     names = explanation.activation_names()
     found = explanation.activations("*/*", "*/*/*", "*/*/*/*", "*/*/*/heads/*", "projector")

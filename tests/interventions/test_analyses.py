@@ -51,8 +51,8 @@ def texts(figure):
     return [text.get_text() for text in figure.findobj(Text)]
 
 
-@pytest.mark.parametrize("mode", ["fast", pytest.param("slow", marks=slow)])
-@lengthy
+@pytest.mark.parametrize("mode", ["fast", "slow"])
+@slow
 def test_patching_follows_the_box_from_the_object_to_the_answer(job, scene, mode):
     given = {"into": ImageOps.mirror(scene.image), "mode": mode}
     analysis.patch_activations(*job, layers=[0], regions={}, **given)
@@ -200,6 +200,7 @@ def test_heads_are_ranked_over_the_questions_that_have_boxes(job, scene, caplog,
     assert f"layer {best.layer}, head {best.head}" in texts(found.plot())
 
 
+@lengthy
 def test_the_index_chooses_among_boxes_and_points(tuned_locator, scene):
     text = BOX + "<box><100><200></box><box><1><2><3><4></box>"
     result = tuned_locator.score(scene, QUERY, text).result

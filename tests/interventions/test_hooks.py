@@ -193,6 +193,7 @@ def test_each_layer_may_have_a_hook_of_its_own_form(tuned_locator, without_mlp):
     assert same(answer(tuned_locator.with_hooks({"language/layer_*/mlp": by_layer})), without_mlp)
 
 
+@lengthy
 def test_a_changed_value_is_noticed_even_on_a_scene(tuned_locator, plain, without_mlp):
     factor = np.ones(1, np.float32)
     hooked = tuned_locator.with_hooks({NAME: lambda x, at: x * factor})

@@ -16,7 +16,7 @@ from la_jax.ops.api import matmul
 from la_jax.ops.masks import causal
 from la_jax.ops.weights import Packed
 from tests.ops.cases import random_tensor
-from tests.support import DATA, DEMO, lengthy, read_jsonl, small_gguf
+from tests.support import DATA, DEMO, lengthy, read_jsonl, slow, small_gguf
 
 RUN = next(
     run
@@ -64,7 +64,7 @@ def test_generate_under_jit_and_vmap_gives_the_golden_answer(precision):
     assert out.token_ids[0].tolist() != out.token_ids[1].tolist()
 
 
-@lengthy
+@slow
 def test_the_pixel_gradient_matches_finite_differences():
     both, images = coordinate_logit_and_gradient("exact")
     params = job("exact")[1]

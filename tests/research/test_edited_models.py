@@ -75,9 +75,8 @@ def test_the_shipped_source_counts_as_no_edit():
     assert not source.edited_model_files(), "write these digests into SHIPPED in source.py"
 
 
-@pytest.mark.parametrize(
-    "name", ["model", *(pytest.param(n, marks=lengthy) for n in ("m.gguf", "m.orbax"))]
-)
+@pytest.mark.parametrize("name", ["model", "m.gguf", "m.orbax"])
+@lengthy
 def test_a_saved_model_comes_back_only_with_its_edits(shallow, answer, tmp_path, name):
     shallow.save(path := tmp_path / name)
     for load in Locator.load, la_jax.load:

@@ -71,6 +71,7 @@ def coordinates(result, ids):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@lengthy
 def test_a_processor_steers_every_mode_and_the_score(exact_locator, scene, answer, mode):
     ids, step = exact_locator.config.tokens, [7]
     options = {"mode": mode, "logits_processor": on_a_grid(ids, step), "max_new_tokens": 60}

@@ -115,7 +115,7 @@ def test_sampling_follows_the_seed(exact_locator):
     assert sample(1) == sample(1) != sample(2)
 
 
-@lengthy
+@slow
 def test_a_long_answer_outgrows_its_cache_and_loses_nothing(random_locator):
     config, params, tokenizer = (
         random_locator.config,

@@ -17,7 +17,7 @@ from benchmarks.golden import GUARDED, by_options, options, question
 from la_jax import Locator, prompts
 from la_jax.errors import ImageError, OptionError, PromptError
 from la_jax.processing.images import read_image
-from tests.support import ROOT, SCENES, lengthy
+from tests.support import ROOT, SCENES, lengthy, slow
 
 HYBRID = max(by_options(run for run in GUARDED if run["mode"] == "hybrid"), key=lambda g: len(g[1]))
 SHAPES = ["red square", "green circle", "blue triangle"]
@@ -110,7 +110,7 @@ def test_items_are_taken_lazily(exact_locator):
     assert next(taken) < 24
 
 
-@lengthy
+@slow
 def test_answers_of_unlike_lengths_share_a_batch_as_its_cache_grows(random_locator):
     settings = {"mode": "slow", "max_new_tokens": 215}
     items = [(SCENES / f"0{n}.png", "find it " * (30 if n == 4 else 1)) for n in range(6)]

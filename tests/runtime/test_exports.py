@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.edits.test_source import clone, edit, python  # noqa: F401
-from tests.support import ROOT, slow
+from tests.support import ROOT, lengthy, slow
 
 # It prints how often the model's Python ran, and the sum of the image's tokens.
 COUNTED = """
@@ -35,6 +35,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@lengthy
 def test_a_second_process_runs_none_of_the_models_python(run):
     ask = "assert locator.detect(scene, 'red square').labels == ['red square']"
     (traced, total), second = run(after=ask), run(after=ask)

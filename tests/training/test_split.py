@@ -14,7 +14,7 @@ from la_jax.training import Recipe, draw_shapes, read_training_set, train
 from la_jax.training.split import split
 from tests.evaluation.helpers import command as evaluate_command
 from tests.evaluation.helpers import refusal
-from tests.support import lengthy, slow
+from tests.support import slow
 
 
 def edited(folder, change):
@@ -63,7 +63,7 @@ def test_the_training_set_as_validation_set_gives_way_to_held_out_images(tmp_pat
     assert (len(kept.training), len(kept.validation)) == (19, 1) and "not used" in caplog.text
 
 
-@lengthy
+@slow
 def test_evaluate_takes_the_images_that_a_run_held_out(short, command, tmp_path, capsys):
     assert command(*short.words, "--holdout", 3, "--steps", 1, "--output", "run").status == 0
     held_out = json.loads((tmp_path / "run/split.json").read_text())["held_out"]
