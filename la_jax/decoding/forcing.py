@@ -30,7 +30,7 @@ from la_jax.ops.hook_points import reading
 from la_jax.ops.masks import causal, padding_unless
 from la_jax.source import functions_digest
 
-PIN = "ef99fccbf7a10c3e"  # of the steps that this file agrees with
+PIN = "b8f91707aa5c57d7"  # of the steps that this file agrees with
 
 _BLOCKS_AT_ONCE = 8  # whose logits exist at a time, or as many tokens' as they have
 

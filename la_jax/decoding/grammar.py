@@ -169,6 +169,27 @@ class Grammar:
             )
         )
 
+    def as_if_absent(self, count: int) -> tuple[Int[Array, " count"], Int[Array, ""]]:
+        """How the answer goes on if no further label is in the image, and for how many tokens."""
+        ids, (node, token, _, label) = self.ids, self._edges()
+
+        def guess(parse: Parse, _: None) -> tuple[Parse, Array]:
+            at = self.at(parse)
+            goes_on = (node == parse.node) & jnp.asarray(parse.unanswered)[label]
+            edge = jnp.where(goes_on, label, len(label)).argmin()  # the first label, as it is spelt
+            guesses = {
+                Phase.LAST_BOX: jnp.where(parse.unanswered.any(), ids.ref_start, ids.end),
+                Phase.IN_LABEL: jnp.where(goes_on.any(), token[edge], -1),
+                Phase.LABEL: ids.box_start,
+                Phase.BOX_START: ids.none,
+                Phase.NONE: ids.box_end,
+            }
+            found = jnp.select([*map(at.is_at, guesses)], [*map(jnp.int32, guesses.values())], -1)
+            return at.after(found).parse, found
+
+        tokens = lax.scan(guess, self.parse, length=count)[1]
+        return tokens.clip(0), leading((tokens >= 0) & (tokens != ids.end))
+
     def closed_if(self, repeats: Bool[Array, ""], took_label: Bool[Array, ""]) -> "Grammar":
         """After a box is taken back, perhaps with its label, the model would write it again."""
         phase = jnp.where(repeats, Phase.LAST_BOX.value, self.parse.phase)

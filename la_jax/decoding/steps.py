@@ -30,6 +30,8 @@ from la_jax.ops.masks import SpanMask, causal, padding_unless
 
 Step = Callable[[LocateAnything, Method, Sampling, State], State]
 
+_MANY_CLASSES = 5
+
 
 class StepInputs(NamedTuple):
     token_ids: Int[Array, " tokens"]
@@ -101,8 +103,10 @@ def verified_step(model: LocateAnything, method: Method, sampling: Sampling, sta
     guess = jax.tree.map(
         lambda *each: jnp.where(accepted == draft.length, *each), from_block, remainder
     )
-    guess = guess._replace(length=jnp.where(new.length == state.length + count, guess.length, 1))
-    return _with_draft(new.updated(cached=new.length - 1), guess, chosen[accepted], ids)
+    is_usable = state.in_blocks & (new.length == state.length + count)
+    guess = guess._replace(length=jnp.where(is_usable, guess.length, 1))
+    new = _with_draft(new.updated(cached=new.length - 1), guess, chosen[accepted], ids)
+    return _with_draft_of_question(new, ids)
 
 
 def commit_of_block(
@@ -134,6 +138,24 @@ def _with_draft(state: State, guess: Draft, committed: Array, ids: TokenIds) -> 
     tokens = lax.dynamic_update_slice(state.record.token, guess.tokens[1:], (state.length,))
     record = state.record._replace(token=tokens)
     return state.updated(record=record, drafted=jnp.where(fits, guess.length - 1, 0))
+
+
+def _with_draft_of_question(state: State, ids: TokenIds) -> State:
+    """Of many classes most are absent. So until a box comes, and again after a `None`, the draft
+    is the next labels with `None`. That needs no block, which is over half of a step's cost."""
+    if state.guard is None:
+        return state
+    grammar, tokens, slots = state.guard.grammar, state.record.token, jnp.arange(state.slots)
+    is_end = (tokens == ids.box_end) & (state.prompt_length <= slots) & (slots < state.length)
+    after_none = ~is_end.any() | rules.is_none(tokens[slots.max(where=is_end, initial=1) - 1], ids)
+    draft, length = grammar.as_if_absent(BLOCK - 1)
+    applies = after_none & (length > 0) & (grammar.labels >= _MANY_CLASSES)
+    tokens = jnp.where(applies, lax.dynamic_update_slice(tokens, draft, (state.length,)), tokens)
+    return state.updated(
+        record=state.record._replace(token=tokens),
+        drafted=jnp.where(applies, length, state.drafted),
+        in_blocks=~applies,
+    )
 
 
 def uncached_inputs(state: State, count: int) -> StepInputs:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.answers import scripted
 from benchmarks.compilations import counting_compilations
 from la_jax import LaJaxError, demo, prompts
 from la_jax.evaluation import evaluate, read_dataset
@@ -79,3 +80,28 @@ def test_supervision_gets_only_ids_that_index_the_classes(exact_locator):
     assert [CLASSES[at] for at in stranger.class_id] == result.labels[1:]
     supervision.DetectionDataset(CLASSES[:2], ["a.png"], {"a.png": stranger})
     assert exact_locator.ground("demo", "red square").to_supervision().class_id.tolist() == [0]
+
+
+@lengthy
+def test_verified_drafts_absent_classes_from_the_question(tuned_locator):
+    query = prompts.detect(
+        ["red square", "blue square", "green circle", "red circle", "blue triangle", "green square"]
+    )
+    with scripted(tuned_locator, [query], {"green circle": 2}):
+        slow, hybrid, verified = (
+            tuned_locator.ask("demo", query, mode=mode) for mode in ("slow", "hybrid", "verified")
+        )
+    assert verified.token_ids == slow.token_ids == hybrid.token_ids and len(slow) == 2
+    assert verified.steps <= hybrid.steps + 2  # and most of them feed six tokens, not twelve
+
+
+@lengthy
+def test_a_wrong_draft_from_the_question_changes_no_token(exact_locator):
+    query = prompts.detect([*CLASSES, "red circle", "blue square"])
+    for name in "27", "08", "03":
+        image = demo.SCENES / f"{name}.png"
+        slow = exact_locator.ask(image, query, mode="slow", max_new_tokens=96)
+        explanation = exact_locator.explain(image, query, mode="verified", max_new_tokens=96)
+        assert explanation.result.token_ids == slow.token_ids
+    logits = explanation.activations("language/logits", answer=True)["language/logits"]
+    assert (logits.argmax(axis=1) == slow.token_ids).mean() > 0.7
