@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -36,3 +37,10 @@ def small_gguf(name):
 def read_jsonl(path):
     with path.open(encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -1,5 +1,4 @@
 import logging
-import time
 
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ from la_jax import Config
 from la_jax.ops import native
 from la_jax.runtime import progress
 from la_jax.runtime.progress import ImageProgress, Stage
+from tests.support import wait_until
 
 REAL = Config.locate_anything_3b()
 
@@ -21,13 +21,6 @@ def test_the_estimate_comes_from_the_layers_so_far_and_not_from_compiling():
     assert stage.describe(39) == "vision, layer 3 of 10: about 45 s left"
     stage.note(99, now=66)  # another thread's calls count too
     assert stage.seconds_left(80) == pytest.approx(20)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture
@@ -46,7 +39,7 @@ def test_a_long_image_tells_its_layers_and_warns_by_the_measured_speed(monkeypat
         for layer in 1, 2:
             assert "--max-patches" not in caplog.text
             calls[0] += 1
-            wait_for(lambda: f"vision, layer {calls[0] - 7} of 27" in caplog.text)
+            wait_until(lambda: f"vision, layer {calls[0] - 7} of 27" in caplog.text)
             assert ("left" in caplog.text) == (layer == 2)
     assert caplog.text.count("10,764 patches takes about") == 1
 
@@ -56,7 +49,7 @@ def test_a_long_image_tells_its_layers_and_warns_by_the_measured_speed(monkeypat
 def test_plain_jax_is_judged_before_any_layer(monkeypatch, caplog, side, warns):
     monkeypatch.setenv("NPROC", "4")
     with ImageProgress(REAL).during("vision", (side, side)):
-        wait_for(lambda: "vision: about" in caplog.text)
+        wait_until(lambda: "vision: about" in caplog.text)
     assert ("--max-patches" in caplog.text) == warns
 
 

@@ -5,7 +5,6 @@ import json
 import re
 import socket
 import threading
-import time
 from concurrent.futures import Future
 
 import httpx
@@ -35,13 +34,6 @@ def events(reply):
 def metric(client, name):
     found = re.search(rf"^la_jax_{re.escape(name)} (.*)", client.get("/metrics").text, re.MULTILINE)
     return float(found[1]) if found else 0
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @contextlib.contextmanager

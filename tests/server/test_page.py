@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.server.helpers import CLASSES, IMAGE, Stalled, wait_until
-from tests.support import lengthy
+from tests.server.helpers import CLASSES, IMAGE, Stalled
+from tests.support import lengthy, wait_until
 
 pytestmark = lengthy
 

@@ -28,9 +28,8 @@ from tests.server.helpers import (
     events,
     metric,
     other_server,
-    wait_until,
 )
-from tests.support import ROOT, lengthy
+from tests.support import ROOT, lengthy, wait_until
 
 
 def png(size):
