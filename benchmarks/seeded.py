@@ -63,13 +63,20 @@ def locator(source: Checkpoint, device: jax.Device, precision: Precision = "tune
 
 def from_flags(description: str) -> tuple[Locator, Path | Image.Image, int]:
     """The model, the image and the number of runs that a benchmark's command line asks for."""
+    return from_arguments(parser_for(description).parse_args())
+
+
+def parser_for(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--model", type=Path, help="default: seeded q8_0 weights of the real size")
     parser.add_argument("--image", type=Path)
     parser.add_argument("--runs", type=int, default=3)
-    args = parser.parse_args()
+    return parser
+
+
+def from_arguments(args: argparse.Namespace) -> tuple[Locator, Path | Image.Image, int]:
     logging.getLogger("la_jax").setLevel(logging.ERROR)  # answers are cut short on purpose
     if args.model:
         return Locator.load(args.model), args.image or image(), args.runs

@@ -18,7 +18,7 @@ from la_jax.formats import Format
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import empty_cache
 from la_jax.modes import MODES
-from la_jax.ops.weights import Packed, Params
+from la_jax.ops.weights import Packed, Params, has_repacked
 from la_jax.runtime import buckets, programs
 from la_jax.runtime.definition import Definition
 
@@ -71,12 +71,13 @@ def stages(config: Config, params: Params, patches: int) -> dict[str, tuple[Any,
     state = jax.eval_shape(
         lambda cache, tokens: begin(method.mode, cache, tokens, 1, 1, key, grammar), cache, tokens
     )
+    steps = None if has_repacked(params) else number
     jitted = Definition.of(LocateAnything(config)).jitted
     return {
         "vision": (jitted(programs.encode_image), (params, pixels, Shape((2,), jnp.int32))),
-        "image": (jitted(programs.prefill_image), (params, prefix, vectors, number)),
+        "image": (jitted(programs.prefill_image), (params, prefix, vectors, number, None)),
         "query": (jitted(programs.prefill_query), (params, query, cache, number, number, tokens)),
-        "decode": (jitted(programs.decode), (params, method, None, False, sampling, state, number)),
+        "decode": (jitted(programs.decode), (params, method, None, False, sampling, state, steps)),
     }
 
 

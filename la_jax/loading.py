@@ -2,8 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -21,6 +23,7 @@ from la_jax.config import Config, Precision, check_choice, check_count
 from la_jax.errors import CheckpointError
 from la_jax.formats import FLOAT_TYPES, Format, Tensor
 from la_jax.ops.api import operand_type
+from la_jax.ops.dequantize import code_bits
 from la_jax.ops.devices import (
     Devices,
     choose_backends,
@@ -28,12 +31,13 @@ from la_jax.ops.devices import (
     find_devices,
     free_bytes,
 )
-from la_jax.ops.trial import formats_to_fuse
-from la_jax.ops.weights import Adapted, Packed, Params, Weight, unpack
+from la_jax.ops.trial import repacking_works
+from la_jax.ops.weights import Adapted, Packed, Params, Repacked, Weight, unpack
 from la_jax.processing.tokenizer import Tokenizer
 
 ModelName = str | os.PathLike[str]
-Form = Literal["plain", "widened on the host", "widened", "packed", "fused"]
+Form = Literal["widened on the host", "widened", "packed", "repacked"]
+Stored = Tensor | Packed  # of which only the format and the shape are read
 
 _WORKING_BYTES = 4 * 2**30  # left on a card for activations and caches
 
@@ -95,27 +99,26 @@ def open_model(
 
 
 def place(checkpoint: Checkpoint, config: Config, device: jax.Device) -> Params:
-    """On the CPU, matrices are views of the mapped file. Elsewhere, see `form_of`."""
+    """On the CPU, matrices are views of the mapped file. Elsewhere, see `choose_forms`."""
     tensors, own = dict(checkpoint.tensors), checkpoint.own_paths()
     if checkpoint.is_tied():  # one leaf, so that a gradient step keeps them tied
         del tensors[HEAD]
-    sizes = ((tensor, widened_type(config, path)) for path, tensor in tensors.items())
-    widen = has_room_to_widen(sizes, free_bytes(device))
-    fused: set[Format] = set()
-    if compute_capability(device):
-        stepped = (t for path, t in tensors.items() if may_fuse(config, path))
-        fused = formats_to_fuse(stepped, device, widen)
+    matrices = {path: t for path, t in tensors.items() if len(t.shape) == 2 and path not in own}
+    forms: dict[str, Form] = {}
+    if device.platform != "cpu":
+        choose = partial(choose_forms, config, matrices, device.platform, free_bytes(device))
+        forms = choose(repacks=bool(compute_capability(device)))
+        if "repacked" in forms.values() and not repacking_works(device):
+            forms = choose(repacks=False)
 
     def convert(path: str) -> Any:
         tensor = tensors[path]
-        if len(tensor.shape) != 2 or path in own:
+        if path not in matrices:
             return jax.device_put(tensor.values(), device)
         if device.platform == "cpu":
-            return Packed.of(tensor, device)
-        stored, dtype = narrowed(tensor), widened_type(config, path)
-        fuse = stored.format in fused and may_fuse(config, path)
-        form = form_of(stored.format, dtype, device.platform, widen, fuse)
-        placed = jax.block_until_ready(_put(stored, form, dtype, device))
+            return Packed.of(tensor, device, may_round=not path.startswith("language/"))
+        placed = _put(narrowed(tensor), forms[path], widened_type(config, path), device)
+        jax.block_until_ready(placed)
         release(tensor.data)
         return placed
 
@@ -151,21 +154,37 @@ def checkpoint_of(config: Config, params: Params, tokenizer: Tokenizer) -> Check
 def _tensor_of(path: str, weight: Weight) -> Tensor:
     if isinstance(weight, Packed):
         return Tensor(weight.format, weight.shape, np.asarray(weight.data)[weight.skip :])
-    array = np.asarray(weight)
+    array = np.asarray(unpack(weight, jnp.bfloat16) if isinstance(weight, Repacked) else weight)
     if not (kinds := [kind for kind, dtype in FLOAT_TYPES.items() if array.dtype == dtype]):
         raise CheckpointError(f"{path} holds {array.dtype}, which no layout does: use float32.")
     tensor = Tensor(kinds[0], array.shape, array.ravel().view(np.uint8))
     return tensor if array.ndim == 2 else narrowed(tensor)  # as `place` has widened it
 
 
-def form_of(format: Format, dtype: Any, platform: str, widen: bool, fuse: bool) -> Form:
-    """How an accelerator holds a matrix whose products are in `dtype`."""
-    if FLOAT_TYPES.get(format) is np.dtype(dtype).type:
-        return "plain"
+def choose_forms(
+    config: Config, matrices: Mapping[str, Stored], platform: str, free: int, repacks: bool
+) -> dict[str, Form]:
+    """How an accelerator holds each matrix, unless it `is_plain`."""
     if platform == "tpu":
         # A TPU pads every last axis to 128, so decoding blocks there takes many times their size.
-        return "plain" if format == Format.BF16 else "widened on the host"
-    return "fused" if fuse else "widened" if widen else "packed"
+        return dict.fromkeys(matrices, "widened on the host")
+
+    def bytes_of(path: str, form: Form) -> float:
+        format, count = matrices[path].format, math.prod(matrices[path].shape)
+        if form == "repacked":  # with room for its scales
+            return count * (0.75 if code_bits(format) <= 4 else 1.25)
+        wide = count * np.dtype(widened_type(config, path)).itemsize
+        return wide if form == "widened" else min(format.byte_count(count), wide)
+
+    def choice(repacked: list[str], rest: Form) -> dict[str, Form]:
+        return {path: "repacked" if path in repacked else rest for path in matrices}
+
+    wanted = [p for p, t in matrices.items() if repacks and may_repack(config, p, t.format)]
+    for forms in choice([], "widened"), choice(wanted, "packed"):
+        if sum(starmap(bytes_of, forms.items())) + _WORKING_BYTES <= free:
+            return forms
+    # Codes of 4 or 8 bits take hardly more room than they do in their file.
+    return choice([path for path in wanted if code_bits(matrices[path].format) % 4 == 0], "packed")
 
 
 def widened_type(config: Config, path: str) -> Any:
@@ -174,14 +193,20 @@ def widened_type(config: Config, path: str) -> Any:
     )
 
 
-def may_fuse(config: Config, path: str) -> bool:
-    """The Pallas kernel is for the few tokens of a decoding step, in bfloat16."""
-    is_stepped = path.startswith("language/") and path != EMBEDDING
+def may_repack(config: Config, path: str, format: Format) -> bool:
+    """That pays for the few tokens of a decoding step, and needs bfloat16."""
+    is_stepped = path.startswith("language/") and path != EMBEDDING and format not in FLOAT_TYPES
     return is_stepped and widened_type(config, path) == jnp.bfloat16
 
 
+def is_plain(format: Format, dtype: Any, platform: str) -> bool:
+    """Whether an accelerator takes it as it is stored, for products in `dtype`."""
+    is_kept = platform == "tpu" and format == Format.BF16
+    return is_kept or FLOAT_TYPES.get(format) is np.dtype(dtype).type
+
+
 def _put(tensor: Tensor, form: Form, dtype: Any, device: jax.Device) -> Weight:
-    if form == "plain":
+    if is_plain(tensor.format, dtype, device.platform):
         values: np.ndarray = tensor.data.view(FLOAT_TYPES[tensor.format])
         return jax.device_put(values.reshape(tensor.shape), device)
     if form == "widened on the host":
@@ -189,12 +214,7 @@ def _put(tensor: Tensor, form: Form, dtype: Any, device: jax.Device) -> Weight:
     packed = Packed.of(tensor, device)
     if form == "widened":
         return unpack(packed, dtype)
-    return packed.fusing() if form == "fused" else packed
-
-
-def has_room_to_widen(tensors: Iterable[tuple[Tensor, Any]], free: int) -> bool:
-    needed = sum(math.prod(tensor.shape) * np.dtype(dtype).itemsize for tensor, dtype in tensors)
-    return needed + _WORKING_BYTES <= free
+    return Repacked.of(packed) if form == "repacked" else packed
 
 
 def narrowed(tensor: Tensor) -> Tensor:

@@ -28,10 +28,10 @@ Rounding = Callable[[Array], Array]
 _PIECE_WEIGHTS = 2**18  # encoded at once, so that they stay in the cache
 
 
-def pack(matrix: NDArray[np.float32], format: Format) -> Packed:
+def pack(matrix: NDArray[np.float32], format: Format, may_round: bool = False) -> Packed:
     pieces = np.array_split(matrix, max(matrix.size // _PIECE_WEIGHTS, 1))
     data = np.concatenate([encode(piece, format) for piece in pieces])
-    return Packed.of(Tensor(format, matrix.shape, data), jax.devices("cpu")[0])
+    return Packed.of(Tensor(format, matrix.shape, data), jax.devices("cpu")[0], may_round)
 
 
 def int8_blocks(x: Array, block: int, scale_type: Any = jnp.float32) -> Array:

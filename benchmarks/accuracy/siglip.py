@@ -90,7 +90,7 @@ def _block(layer: Any) -> Params:
 def _linear(*parts: Any) -> Params:
     weight = np.concatenate([_array(part.weight.flatten(1)) for part in parts])
     bias = np.concatenate([_array(part.bias) for part in parts])
-    return {"weight": pack(weight, Format.BF16), "bias": bias}
+    return {"weight": pack(weight, Format.BF16, may_round=True), "bias": bias}
 
 
 def _norm(norm: Any) -> Params:

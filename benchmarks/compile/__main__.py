@@ -73,9 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=["bf16", "q8_0", "q6_k", "q5_k", "q4_k"], default="q8_0")
     add(
         "--weights",
-        choices=["default", "packed", "fused"],
+        choices=["default", "packed"],
         default="default",
-        help="packed: as on a card without room to widen\nfused: as if the Pallas kernel had won",
+        help="packed: as on a card without room to widen",
     )
     add("--image", nargs=2, type=int, default=[4032, 3024], metavar=("WIDTH", "HEIGHT"))
     add("--training", type=int, metavar="DEVICES", help="compile sharded full training instead")

@@ -3,7 +3,7 @@
 import argparse
 import logging
 from collections.abc import Iterator
-from types import SimpleNamespace
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -20,7 +20,8 @@ from la_jax.config import Config
 from la_jax.formats import FLOAT_TYPES, Format
 from la_jax.ops import cudnn
 from la_jax.ops.devices import choose_backends, describe
-from la_jax.ops.weights import Packed, Params, unpack
+from la_jax.ops.trial import is_fused
+from la_jax.ops.weights import Packed, Params, Repacked, unpack
 from la_jax.processing.patches import to_patches, to_pixels
 from la_jax.runtime.batch import cache_bytes, size_that_fits
 
@@ -38,7 +39,8 @@ def report(name: str, args: argparse.Namespace) -> bool:
     device = targets.devices(target)[0]
     with mock.patch.object(cudnn, "works", return_value=False):  # its trial needs a card
         config = choose_backends(seeded.real_config(), device, "tuned", "tuned")
-    params, forms, widened = _placed(config, target, Format[args.format.upper()], args.weights)
+    kind = Format[args.format.upper()]
+    params, forms, converted = _placed(config, target, device, kind, args.weights)
     weights = _bytes(params)
     patches = len(
         to_patches(to_pixels(Image.new("RGB", args.image), config.vision), config.vision)[0]
@@ -51,7 +53,7 @@ def report(name: str, args: argparse.Namespace) -> bool:
         f"{args.format} takes {weights / 1e9:.2f} GB ({', '.join(sorted(forms))}). "
         f"An image has {patches:,} patches and {slots:,} slots, and the batch is {size}.\n"
     )
-    chosen = _stages(stages, widened, weights, cache_bytes(config, slots), size)
+    chosen = _stages(stages, converted, weights, cache_bytes(config, slots), size)
     peaks = []
 
     def row(title: str, stage: Stage) -> list[str]:
@@ -65,40 +67,41 @@ def report(name: str, args: argparse.Namespace) -> bool:
 
 
 def _placed(
-    config: Config, target: targets.Target, kind: Format, weights: str
-) -> tuple[Params, set[loading.Form], list[tuple[Packed, Any]]]:
-    """The parameters as `loading.place` leaves them, their forms, and those widened there."""
-    sizes: Any = [
-        (SimpleNamespace(shape=entry.shape), loading.widened_type(config, entry.path))
-        for entry in tensor_table(config)
-    ]
-    widen = weights != "packed" and loading.has_room_to_widen(sizes, target.usable)
-    forms, widened = set(), []
+    config: Config, target: targets.Target, device: jax.Device, kind: Format, weights: str
+) -> tuple[Params, set[str], list[tuple[Packed, Any]]]:
+    """The parameters as `loading.place` leaves them, their forms, and what converts them there."""
+    entries = (entry for entry in tensor_table(config) if len(entry.shape) == 2)
+    stored = {entry.path: shapes.packed_shape(entry, kind, narrowed=True) for entry in entries}
+    repacks = bool(target.card) and config.language.backend != "reference" and is_fused(device)
+    free = 0 if weights == "packed" else target.usable
+    chosen = loading.choose_forms(config, stored, target.platform, free, repacks)
+    forms: set[str] = set()
+    converted: list[tuple[Packed, Any]] = []
 
     def matrix(entry: Entry) -> Any:
-        packed = shapes.packed_shape(entry, kind, narrowed=True)
-        dtype = loading.widened_type(config, entry.path)
-        fuse = weights == "fused" and loading.may_fuse(config, entry.path)
-        forms.add(form := loading.form_of(packed.format, dtype, target.platform, widen, fuse))
-        if form == "widened":
-            widened.append((packed, dtype))
-        if form in ("packed", "fused"):
-            return packed.fusing() if form == "fused" else packed
-        return shapes.Shape(entry.shape, FLOAT_TYPES[packed.format] if form == "plain" else dtype)
+        packed, dtype = stored[entry.path], loading.widened_type(config, entry.path)
+        is_plain = loading.is_plain(packed.format, dtype, target.platform)
+        forms.add(form := "plain" if is_plain else chosen[entry.path])
+        if form in ("widened", "repacked"):
+            convert = Repacked.of if form == "repacked" else jax.jit(partial(unpack, dtype=dtype))
+            converted.append((packed, convert))
+        if form in ("packed", "repacked"):
+            return jax.eval_shape(Repacked.of, packed) if form == "repacked" else packed
+        return shapes.Shape(entry.shape, FLOAT_TYPES[packed.format] if is_plain else dtype)
 
-    return shapes.shapes_with(config, matrix), forms, widened
+    return shapes.shapes_with(config, matrix), forms, converted
 
 
 def _stages(
     stages: dict[str, tuple[Any, Any]],
-    widened: list[tuple[Packed, Any]],
+    converted: list[tuple[Packed, Any]],
     weights: int,
     cache: int,
     size: int,
 ) -> Iterator[tuple[str, Stage]]:
-    if widened:  # otherwise loading only copies, and compiles nothing
-        largest, dtype = max(widened, key=lambda pair: _bytes(pair[0]))
-        yield "load", Stage(jax.jit(lambda weight: unpack(weight, dtype)), (largest,), weights)
+    if converted:  # otherwise loading only copies, and compiles nothing
+        largest, convert = max(converted, key=lambda pair: _bytes(pair[0]))
+        yield "load", Stage(convert, (largest,), weights)
     # While an image joins a batch, the device also holds the cache of the one that joined last.
     waiting = weights + (size + 1) * cache
     yield "vision", Stage(*stages["vision"], waiting)
@@ -125,4 +128,5 @@ def _measured(stage: Stage, device: jax.Device) -> tuple[int, int, int]:
 
 
 def _bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree) if hasattr(x, "shape"))
+    arrays = (x for x in jax.tree.leaves(tree) if hasattr(x, "shape"))
+    return sum(x.size * jax.dtypes.itemsize_bits(x.dtype) // 8 for x in arrays)

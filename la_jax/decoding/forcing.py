@@ -30,7 +30,7 @@ from la_jax.ops.hook_points import reading
 from la_jax.ops.masks import causal, padding_unless
 from la_jax.source import functions_digest
 
-PIN = "b8f91707aa5c57d7"  # of the steps that this file agrees with
+PIN = "bc76fac45368f3ed"  # of the steps that this file agrees with
 
 _BLOCKS_AT_ONCE = 8  # whose logits exist at a time, or as many tokens' as they have
 
@@ -42,6 +42,7 @@ class Forced(NamedTuple):
     drawn: Float[Array, " room"]  # the same as a token step draws them, after the sampling filters
     starts_step: Bool[Array, " room"]
     from_block: Bool[Array, " room"]
+    is_forced: Bool[Array, " room"]  # a `</box>` that needs no step
     lacks_block: Bool[Array, " room"]  # a block step starts here, but `starts` did not say so
 
 
@@ -59,8 +60,9 @@ def takes_blocks(mode: Mode) -> bool:
             "An answer cannot be forced through a step of your own: "
             "use a mode with token_step, block_step or verified_step."
         )
-    feeding = steps.uncached_inputs, steps.uncached_and_block_inputs, steps.commit_of_block
-    if (found := functions_digest((*known, *feeding))) != PIN:
+    feeding = steps.uncached_inputs, steps.uncached_and_block_inputs
+    keeping = steps.commit_of_block, steps.append_closing
+    if (found := functions_digest((*known, *feeding, *keeping))) != PIN:
         raise EditError(
             "The decoding steps were changed, so a forced answer may not follow them: "
             f"make decoding/forcing.py agree with them, and set its PIN to {found}."
@@ -115,20 +117,21 @@ def force(
     singly, drawn = lax.map(of_token, first + jnp.arange(room), batch_size=BLOCK * _BLOCKS_AT_ONCE)
     if not len(starts):
         never = jnp.zeros(room, bool)
-        return Forced(singly, drawn, ~never, never, never), after.cache
+        return Forced(singly, drawn, ~never, never, never, never), after.cache
     answer = tokens[first + jnp.arange(room)]
-    parses = jax.tree.map(lambda field: field[starts], _parses(state, answer))
+    parses, must_close = None, jnp.zeros(room, bool)
+    if state.guard is not None:
+        grammar = state.guard.grammar
+        before = grammar.before_each(answer)
+        parses = jax.tree.map(lambda field: field[starts], before)
+        must_close = jax.vmap(lambda at: grammar.at(at).is_box_full)(before)
+        must_close &= (answer == grammar.ids.box_end) & (
+            first + jnp.arange(room) + 1 < state.length
+        )
     each = hidden[inputs:].reshape(len(starts), BLOCK, -1), first + starts, parses
     blocks = lax.map(of_block, each, batch_size=_BLOCKS_AT_ONCE)
-    return _walk(method, answer, singly, starts, blocks)._replace(drawn=drawn), after.cache
-
-
-def _parses(state: State, answer: Array) -> Parse | None:
-    """Where the grammar stands before each token."""
-    if state.guard is None:
-        return None
-    grammar = state.guard.grammar
-    return lax.scan(lambda at, t: (grammar.at(at).after(t).parse, at), grammar.parse, answer)[1]
+    forced = _walk(method, answer, must_close, singly, starts, blocks)
+    return forced._replace(drawn=drawn), after.cache
 
 
 def _read_block(
@@ -151,19 +154,26 @@ def _read_block(
     return _Block(jax.nn.log_softmax(logits)[index, wanted], kept.length, kept.in_blocks)
 
 
-def _walk(method: Method, answer: Array, singly: Array, starts: Array, blocks: _Block) -> Forced:
+def _walk(
+    method: Method, answer: Array, must_close: Array, singly: Array, starts: Array, blocks: _Block
+) -> Forced:
     """Take the steps in order, each token from its block or, after a fallback, on its own."""
 
     def take(carry: Any, place: Array) -> tuple[Any, Forced]:
         block, offset, left, in_blocks = carry
         is_new = left == 0
         opens, from_block = is_new & in_blocks, ~is_new | in_blocks
+        is_forced = ~from_block & must_close[place] & (offset + 1 < BLOCK)
         block = jnp.where(opens, (starts == place).argmax(), block)
-        offset, left = jnp.where(opens, 0, offset + 1), jnp.where(opens, blocks.length[block], left)
+        offset, left = (
+            jnp.where(is_new, 0, offset + 1),
+            jnp.where(opens, blocks.length[block], left),
+        )
         alone = rules.commit_token(answer[place], method.config.tokens, falls_back=True)
         in_blocks = jnp.where(from_block, blocks.in_blocks[block], alone.in_blocks)
         log_p = jnp.where(from_block, blocks.log_probabilities[block, offset], singly[place])
-        found = Forced(log_p, log_p, is_new, from_block, opens & (starts[block] != place))
+        log_p, lacks_block = jnp.where(is_forced, 0, log_p), opens & (starts[block] != place)
+        found = Forced(log_p, log_p, is_new & ~is_forced, from_block, is_forced, lacks_block)
         return (block, offset, jnp.maximum(left - 1, 0), in_blocks), found
 
     zero = jnp.int32(0)

@@ -94,6 +94,12 @@ class Grammar:
     def is_at(self, *phases: Phase) -> Bool[Array, ""]:
         return (self.parse.phase == np.array(phases, np.int32)).any()
 
+    @property
+    def is_box_full(self) -> Bool[Array, ""]:
+        """Then only `</box>` may follow."""
+        has_all = self.is_at(Phase.COORDINATE) & (self.parse.coordinates >= self.coordinates)
+        return self.applies & (has_all | self.is_at(Phase.NONE))
+
     def allows(self, token: Int[Array, ""]) -> Bool[Array, ""]:
         ids, (tokens, allowed) = self.ids, self._choices(mending=False)
         marks = ids.ref_start, ids.box_start, ids.box_end, ids.end, ids.null, ids.text_mask
@@ -169,6 +175,11 @@ class Grammar:
             )
         )
 
+    def before_each(self, tokens: Int[Array, " tokens"]) -> Parse:
+        return lax.scan(lambda at, token: (self.at(at).after(token).parse, at), self.parse, tokens)[
+            1
+        ]
+
     def as_if_absent(self, count: int) -> tuple[Int[Array, " count"], Int[Array, ""]]:
         """How the answer goes on if no further label is in the image, and for how many tokens."""
         ids, (node, token, _, label) = self.ids, self._edges()
@@ -211,7 +222,6 @@ class Grammar:
 
         between = is_at(Phase.START, Phase.BOX, Phase.LAST_BOX)
         further_box = is_at(Phase.BOX) | (is_at(Phase.START) & (self.labels <= 1))
-        is_full = is_at(Phase.COORDINATE) & (parse.coordinates >= self.coordinates)
         is_early = lacks_answers & (mending | is_at(Phase.START))
         # An end in a label that could only be an answered one has the guard take that label back.
         gives_up_label = is_at(Phase.IN_LABEL) & ~is_free & ~goes_on_anew.any()
@@ -220,11 +230,11 @@ class Grammar:
             (ids.ref_end, is_at(Phase.IN_LABEL) & is_free),
             (ids.box_start, is_at(Phase.LABEL) | (further_box & (not mending))),
             *((none, is_at(Phase.BOX_START)) for none in ids.nones),
-            (ids.box_end, is_full | is_at(Phase.NONE)),
+            (ids.box_end, self.is_box_full),
             (ids.end, (between & ~is_early) | gives_up_label),
         ]
         numbers = np.arange(ids.coord_start, ids.coord_end + 1)
-        takes_number = is_at(Phase.BOX_START, Phase.COORDINATE) & ~is_full
+        takes_number = is_at(Phase.BOX_START, Phase.COORDINATE) & ~self.is_box_full
         tokens = np.array([mark for mark, _ in marks]), numbers, token
         allowed = (
             jnp.stack([is_allowed for _, is_allowed in marks]),

@@ -27,29 +27,33 @@ def advance(
     method: Method,
     sampling: Sampling,
     state: State,
-    max_steps: ArrayLike,
+    max_steps: ArrayLike | None,
     fell_back: bool | None = None,
 ) -> State:
     """Step until an answer finishes, the cache is full, or `max_steps` are taken.
 
     In a batch, every field of `sampling` and `state` has a leading axis. Finished answers stay
     as they are. A single answer takes token steps after a fallback. Given `fell_back`, it takes
-    only the steps that are due now, so that the other kind need not be compiled.
+    only the steps that are due now, so that the other kind need not be compiled. With None for
+    `max_steps` it takes one such step, outside any loop.
     """
     running = state.running
 
     def goes_on(carry: Carry) -> Array:
         state, taken = carry
+        assert max_steps is not None
         unchanged = running.any() & (state.running == running).all()
         return unchanged & has_room(state) & (taken < max_steps)
 
-    def repeat(step: steps.Step, condition: Callable[[Carry], Array], carry: Carry) -> Carry:
+    def take(step: steps.Step, state: State) -> State:
         def one(sampling: Sampling, old: State) -> State:
             new = take_step(step, model.bind({"params": params}), method, sampling, old)
             return _unless_finished(new, old) if running.ndim else new
 
-        each = partial(jax.vmap(one) if running.ndim else one, sampling)
-        return lax.while_loop(condition, lambda carry: (each(carry[0]), carry[1] + 1), carry)
+        return (jax.vmap(one) if running.ndim else one)(sampling, state)
+
+    def repeat(step: steps.Step, condition: Callable[[Carry], Array], carry: Carry) -> Carry:
+        return lax.while_loop(condition, lambda carry: (take(step, carry[0]), carry[1] + 1), carry)
 
     def blocks(carry: Carry) -> Carry:
         return repeat(step_of(method.mode), lambda c: goes_on(c) & ~_fell_back(c[0]), carry)
@@ -57,6 +61,8 @@ def advance(
     def tokens(carry: Carry) -> Carry:
         return repeat(steps.token_step, lambda c: goes_on(c) & _fell_back(c[0]), carry)
 
+    if max_steps is None:
+        return take(steps.token_step if fell_back else step_of(method.mode), state)
     start = state, jnp.int32(0)
     if running.ndim or not _has_shortcut(method.mode):
         return repeat(step_of(method.mode), goes_on, start)[0]

@@ -20,6 +20,7 @@ from la_jax.modes import Mode
 
 BLOCK = Config.block_size
 STEP_SLOTS = 2 * BLOCK  # a step writes at most this far past the end of the sequence
+FORCED = -1  # the source of a token that the grammar left no choice about
 
 
 class Stop(IntEnum):

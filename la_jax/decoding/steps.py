@@ -22,7 +22,7 @@ from jaxtyping import Array, Int
 from la_jax.config import Config, TokenIds
 from la_jax.decoding import rules
 from la_jax.decoding.sampling import Logits, Sampling, filtered, pick
-from la_jax.decoding.state import BLOCK, Method, State, append
+from la_jax.decoding.state import BLOCK, FORCED, Method, State, append
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import Hidden
 from la_jax.ops.hook_points import Predicting, processed
@@ -54,7 +54,7 @@ def token_step(model: LocateAnything, method: Method, sampling: Sampling, state:
     _, (token,) = choose(logits, state, *rows, sampling)
     commit = rules.commit_token(token, method.config.tokens, falls_back=bool(method.mode.fallback))
     p = jnp.full(BLOCK, jax.nn.softmax(logits[0])[token])
-    return append(method, fed.updated(cached=state.length), commit, p, jnp.zeros(BLOCK))
+    return append_closing(method, fed.updated(cached=state.length), commit, p, jnp.zeros(BLOCK))
 
 
 def block_step(model: LocateAnything, method: Method, sampling: Sampling, state: State) -> State:
@@ -72,7 +72,7 @@ def block_step(model: LocateAnything, method: Method, sampling: Sampling, state:
         rules.commit_token(picks[0], method.config.tokens, falls_back=True),
     )
     p = _probabilities(logits, commit.tokens)
-    return append(method, fed.updated(cached=state.length), commit, p, sources)
+    return append_closing(method, fed.updated(cached=state.length), commit, p, sources)
 
 
 def verified_step(model: LocateAnything, method: Method, sampling: Sampling, state: State) -> State:
@@ -122,6 +122,23 @@ def commit_of_block(
 def valid_part(state: State, commit: rules.Commit, pick: Array) -> rules.Commit:
     """The tokens before the first that breaks the grammar, or else the first `pick` of `choose`."""
     return commit if state.guard is None else state.guard.grammar.valid_part(commit, pick)
+
+
+def append_closing(
+    method: Method, state: State, commit: rules.Commit, p: Array, sources: Array
+) -> State:
+    """A box that the commit fills is closed at once, if a block step follows to read both."""
+    if state.guard is not None and method.mode.step in ("block_step", block_step):
+        grammar, tokens = state.guard.grammar, jnp.asarray(commit.tokens)
+        is_full = jax.vmap(lambda at: grammar.at(at).is_box_full)(grammar.before_each(tokens))
+        goes_on = ~commit.in_blocks & (state.length + commit.length + 1 < state.limit)
+        here = is_full & goes_on & (jnp.arange(BLOCK) == commit.length)
+        tokens, closes = jnp.where(here, grammar.ids.box_end, tokens), here.any()
+        commit = rules.Commit(
+            tokens, commit.length + closes, commit.ends, commit.in_blocks | closes
+        )
+        p, sources = jnp.where(here, 1, p), jnp.where(here, FORCED, sources)
+    return append(method, state, commit, p, sources)
 
 
 def _draft_of_block(scores: Logits, picks: rules.Block, ids: TokenIds) -> Draft:

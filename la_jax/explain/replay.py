@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from la_jax.config import Options
 from la_jax.decoding.loop import next_step, take_step
 from la_jax.decoding.sampling import Sampling
-from la_jax.decoding.state import BLOCK, STEP_SLOTS, Method, State
+from la_jax.decoding.state import BLOCK, FORCED, STEP_SLOTS, Method, State
 from la_jax.decoding.steps import Step
 from la_jax.errors import EditError
 from la_jax.explain import capture
@@ -97,6 +97,9 @@ class Replay:
         """The input that chose the answer's token at this index."""
         place = self.prompt_length + token
         step, index = int(self.record.step[place]), int(self.record.source[place])
+        if index == FORCED:  # none did, but the next step feeds the one that would have
+            step += 1
+            index = place - 1 - int(self.states[step].cached)
         before = self.states[step]
         if before.cached + index == place - 1:
             return Source(step, index, 0, 1, place - 1)

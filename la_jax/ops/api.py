@@ -10,11 +10,14 @@ from jaxtyping import Array, Bool, Float
 
 from la_jax import edits
 from la_jax.config import Backend
+from la_jax.formats import FLOAT_TYPES
 from la_jax.ops import cudnn, hook_points, native, reference
 from la_jax.ops.derivatives import differentiated_as, linear_map
 from la_jax.ops.masks import Gaps, Mask, per_token, without_gaps
 from la_jax.ops.pins import kernels_match
-from la_jax.ops.weights import Adapted, Packed, Weight
+from la_jax.ops.weights import Adapted, Packed, Repacked, Weight
+
+_FEW_TOKENS = 64  # with more, the sums of a matrix's parts cost more than widening it
 
 
 def operand_type(backend: Backend) -> Any:
@@ -29,6 +32,8 @@ def matmul(
     if isinstance(weight, Adapted):
         update = matmul(matmul(x, weight.a, backend), weight.b, backend)
         return matmul(x, weight.base, backend) + update
+    if isinstance(weight, Repacked):  # a gradient widens it again, rather than keep it
+        return jax.checkpoint(partial(_repacked_matmul, backend))(x, weight)
     if not isinstance(weight, Packed):
         return reference.contract("...i,oi->...o", x, weight, operand_type(backend))
     if x.shape[-1] != weight.shape[1]:
@@ -81,6 +86,16 @@ def _traced_once(operation: Callable[..., Array]) -> Callable[..., Array]:
     return operation if edits.patches() else jax.jit(operation, static_argnums=0)
 
 
+def _repacked_matmul(backend: Backend, x: Array, weight: Repacked) -> Array:
+    if weight.codes.ndim == 2 or x.size > _FEW_TOKENS * x.shape[-1]:
+        return matmul(x, weight.widened().reshape(weight.shape), backend)
+    # Its own x, or XLA joins it with the matrices that share one, and widens them first.
+    x += 0 * weight.codes[0, 0, 0].astype(x.dtype)
+    parts = x.reshape(*x.shape[:-1], *weight.codes.shape[1:])
+    sums = reference.contract("...pi,opi->p...o", parts, weight.widened(), operand_type(backend))
+    return sums.sum(axis=0)
+
+
 def _has_kernel(backend: Backend, weight: Packed) -> bool:
     return backend in native.BITS and weight.format in native.FORMATS and kernels_match("matmul")
 
@@ -88,11 +103,8 @@ def _has_kernel(backend: Backend, weight: Packed) -> bool:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _packed_matmul(backend: Backend, x: Array, weight: Packed) -> Array:
     if _has_kernel(backend, weight):
-        return native.matmul(x, weight, native.BITS[backend])
-    if weight.fused and operand_type(backend) == jnp.bfloat16 and kernels_match("matmul"):
-        from la_jax.ops import pallas
-
-        return pallas.matmul(x, weight)
+        stays_wide = weight.format in FLOAT_TYPES and not weight.may_round
+        return native.matmul(x, weight, native.BITS["native" if stays_wide else backend])
     return reference.matmul(x, weight, operand_type(backend))
 
 

@@ -18,7 +18,7 @@ FLAGS = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-str
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 INSTRUCTION_SETS = {
-    "x86_64": {"avx2.cc": _AVX2, "avx512.cc": _AVX512},
+    "x86_64": {"avx2.cc": _AVX2, "avx_vnni.cc": _AVX2, "avx512.cc": _AVX512},
     "aarch64": {"neon.cc": ["-march=armv8.2-a+dotprod"]},
 }
 

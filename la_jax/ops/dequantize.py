@@ -5,11 +5,14 @@ from functools import partial
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, Int, UInt8
 
 from la_jax.formats import FLOAT_TYPES, Format
 
 Blocks = UInt8[Array, "blocks bytes"]
+Shares = Float[Array, "blocks shares"]  # each serves an equal share of its block
+# A weight is scale * code - minimum. Codes have a sign only if there are no minimums.
+Codes = tuple[Int[Array, "blocks weights"], Shares, Shares | None]
 
 
 def dequantize(data: UInt8[Array, "... bytes"], format: Format) -> Float[Array, "... weights"]:
@@ -17,8 +20,17 @@ def dequantize(data: UInt8[Array, "... bytes"], format: Format) -> Float[Array, 
     if format in FLOAT_TYPES:
         values = lax.bitcast_convert_type(blocks, FLOAT_TYPES[format]).astype(jnp.float32)
     else:
-        values = _DECODERS[format](blocks)
+        values = _scaled(*codes_of(blocks, format))
     return values.reshape(*data.shape[:-1], -1)
+
+
+def codes_of(blocks: Blocks, format: Format) -> Codes:
+    return _DECODERS[format](blocks)
+
+
+def code_bits(format: Format) -> int:
+    """Of a quantized format, whose name has them as its first digit."""
+    return int(next(filter(str.isdigit, format.name)))
 
 
 def _stored(values: Array) -> Array:
@@ -53,58 +65,59 @@ def _unpack(data: Blocks, bits: int, run: int) -> Array:
     return _stored((runs >> shifts) & (2**bits - 1)).reshape(len(data), -1).astype(jnp.int32)
 
 
-def _scaled(q: Array, scales: Array, minimums: Array | None = None) -> Array:
-    """Each scale, and each minimum, serves an equal share of the block."""
+def _scaled(q: Array, scales: Array, minimums: Array | None) -> Array:
+    if scales.shape[1] == 1:
+        return scales * q if minimums is None else scales * q - minimums
     values = scales[..., None] * q.reshape(*scales.shape, -1)
     return _stored(values if minimums is None else values - minimums[..., None])
 
 
-def _q4_0(blocks: Blocks) -> Array:
+def _q4_0(blocks: Blocks) -> Codes:
     d, low = _fields(blocks, 2, 16)
-    return _half(d) * (_unpack(low, 4, 16) - 8)
+    return _unpack(low, 4, 16) - 8, _half(d), None
 
 
-def _q5_0(blocks: Blocks) -> Array:
+def _q5_0(blocks: Blocks) -> Codes:
     d, high, low = _fields(blocks, 2, 4, 16)
-    return _half(d) * (_unpack(low, 4, 16) + 16 * _unpack(high, 1, 1) - 16)
+    return _unpack(low, 4, 16) + 16 * _unpack(high, 1, 1) - 16, _half(d), None
 
 
-def _q8_0(blocks: Blocks) -> Array:
+def _q8_0(blocks: Blocks) -> Codes:
     d, q = _fields(blocks, 2, 32)
-    return _half(d) * _signed(q)
+    return _signed(q), _half(d), None
 
 
-def _q2_k(blocks: Blocks) -> Array:
+def _q2_k(blocks: Blocks) -> Codes:
     scales, q, d, dmin = _fields(blocks, 16, 64, 2, 2)
-    return _scaled(_unpack(q, 2, 32), _half(d) * (scales & 15), _half(dmin) * (scales >> 4))
+    return _unpack(q, 2, 32), _half(d) * (scales & 15), _half(dmin) * (scales >> 4)
 
 
-def _q3_k(blocks: Blocks) -> Array:
+def _q3_k(blocks: Blocks) -> Codes:
     high, low, scales_low, scales_high, d = _fields(blocks, 32, 64, 8, 4, 2)
     scales = _unpack(scales_low, 4, 8) + 16 * _unpack(scales_high, 2, 4) - 32
-    return _scaled(_unpack(low, 2, 32) + 4 * _unpack(high, 1, 32) - 4, _half(d) * scales)
+    return _unpack(low, 2, 32) + 4 * _unpack(high, 1, 32) - 4, _half(d) * scales, None
 
 
-def _q4_or_q5_k(blocks: Blocks, high_bytes: int) -> Array:
+def _q4_or_q5_k(blocks: Blocks, high_bytes: int) -> Codes:
     d, dmin, a, b, c, high, low = _fields(blocks, 2, 2, 4, 4, 4, high_bytes, 128)
     scales = jnp.concatenate([a & 63, (c & 15) | (a >> 6 << 4)], axis=1)
     minimums = jnp.concatenate([b & 63, (c >> 4) | (b >> 6 << 4)], axis=1)
     q = _unpack(low, 4, 32) + (16 * _unpack(high, 1, 32) if high_bytes else 0)
-    return _scaled(q, _half(d) * scales, _half(dmin) * minimums)
+    return q, _half(d) * scales, _half(dmin) * minimums
 
 
-def _q6_k(blocks: Blocks) -> Array:
+def _q6_k(blocks: Blocks) -> Codes:
     low, high, scales, d = _fields(blocks, 128, 64, 16, 2)
-    return _scaled(_unpack(low, 4, 64) + 16 * _unpack(high, 2, 32) - 32, _half(d) * _signed(scales))
+    return _unpack(low, 4, 64) + 16 * _unpack(high, 2, 32) - 32, _half(d) * _signed(scales), None
 
 
-def _mlx(blocks: Blocks, bits: int) -> Array:
+def _mlx(blocks: Blocks, bits: int) -> Codes:
     *header, q = _fields(blocks, 4, 4, 8 * bits)
     scale, bias = (lax.bitcast_convert_type(each, jnp.float32)[:, None] for each in header)
-    return scale * _unpack(q, bits, 1) + bias
+    return _unpack(q, bits, 1), scale, -bias
 
 
-_DECODERS: dict[Format, Callable[[Blocks], Array]] = {
+_DECODERS: dict[Format, Callable[[Blocks], Codes]] = {
     Format.Q4_0: _q4_0,
     Format.Q5_0: _q5_0,
     Format.Q8_0: _q8_0,

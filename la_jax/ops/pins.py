@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 PINS = {
     "attention": "53568e96cecb946a",
-    "matmul": "63a39d51a7993c57",
-    "matmul_transposed": "12d0ce9b8c2c8433",
+    "matmul": "b9347277ed6043a4",
+    "matmul_transposed": "bb439f527cdf301f",
 }
 
 _NO_ARITHMETIC = ("la_jax.errors", "la_jax.formats", "la_jax.ops.weights")

@@ -100,7 +100,7 @@ class Batch(Generic[Owner]):
             has_fallen_back(self._method.mode, before),
             1 if by_steps else self._steps,
         )
-        arguments = fell_back, self._sampling(), self.state, np.int32(steps)
+        arguments = fell_back, self._sampling(), self.state, engine.at_most(steps)
         self.state = programs.decode(engine.definition, params, self._method, mesh, *arguments)
         seen = jax.tree.map(np.array, self.state.updated(cache=(), guard=None))  # copies
         step_seconds = (time.perf_counter() - began) / max((seen.steps - before.steps).max(), 1)

@@ -4,6 +4,7 @@ little on padding."""
 import numpy as np
 
 JOINED_QUERY = 32  # tokens of a query that the image's forward pass has room for
+OPENING = 32  # slots for the template's tokens before the image
 _ANSWER_SLOTS = 128  # most answers fit; the cache grows for the rest
 
 

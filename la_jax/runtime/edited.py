@@ -62,6 +62,11 @@ def check_edits(
         )
 
 
+def changes_model(definition: Definition) -> bool:
+    """As opposed to how an answer is decoded."""
+    return bool(_names(type(definition.model), definition.interceptors))
+
+
 def changes_tower(definition: Definition, params: Params) -> bool:
     """Such an edit was not written for padded patches, so it is given none."""
     changed = [*edits.patched_names(), *source.edited_model_files()]

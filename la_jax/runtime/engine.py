@@ -2,12 +2,14 @@
 
 import copy
 import logging
+import operator
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jax
@@ -22,10 +24,11 @@ from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.sampling import Sampling
 from la_jax.decoding.state import Method, State, Stop
 from la_jax.errors import CheckpointError, EditError, LaJaxError, OptionError
-from la_jax.model.qwen2 import KVCache
+from la_jax.model.qwen2 import KVCache, empty_cache
 from la_jax.modes import MODES
+from la_jax.ops import native
 from la_jax.ops.devices import Devices
-from la_jax.ops.weights import Params, is_finite
+from la_jax.ops.weights import Params, has_repacked, is_finite
 from la_jax.processing.chat import check_fits, prefix_ids
 from la_jax.processing.parser import parse_answer
 from la_jax.processing.patches import to_patches, to_pixels
@@ -123,6 +126,7 @@ class Engine:
             _warn_of_unread(self.params, self.config)
         self._maker = Maker(owner, version=object()).after(self._hooked_names(definition.hooks))
         self._adopted: weakref.WeakKeyDictionary[Scene, Scene] = weakref.WeakKeyDictionary()
+        self._openings: dict[object, programs.Opening] = {}
         self._compiled: set[object] = set()
         self._told_of_shrinking, self.progress = False, ImageProgress(self.config)
 
@@ -173,6 +177,21 @@ class Engine:
     def changes_tower(self) -> bool:
         return edited.changes_tower(self.definition, self.params)
 
+    def at_most(self, steps: int) -> np.int32 | None:
+        """Steps for a call of `decode`. XLA fuses repacked weights only outside loops."""
+        return None if self._has_repacked else np.int32(steps)
+
+    @cached_property
+    def _has_repacked(self) -> bool:
+        return has_repacked(self.params)
+
+    @property
+    def _reuses_starts(self) -> bool:
+        """Whether prompts that start alike share those keys and values. An edit or a hook may let
+        a token see later ones, and only the native kernels gain, because they skip padding."""
+        is_changed = self.definition.hooks or edited.changes_model(self.definition)
+        return self.config.language.backend in native.BITS and not is_changed
+
     def method(self, options: Options) -> Method:
         return Method(self.config, MODES[options.mode], options.guard)
 
@@ -192,8 +211,10 @@ class Engine:
         prompt_ids: Sequence[int] = (),
         meanwhile: Callable[[Scene], None] | None = None,
     ) -> Scene:
-        """A short query in `prompt_ids` joins the image's forward pass. JAX computes in the
-        background, so later stages compile while the tower runs: the prefill, and by `meanwhile`.
+        """A short query in `prompt_ids`, or a long one's start, joins the image's forward pass.
+
+        JAX computes in the background, so later stages compile while the tower runs: the prefill,
+        and by `meanwhile`.
         """
         if jax.config.values["jax_enable_x64"]:
             raise OptionError("jax_enable_x64 is on, and la_jax computes in 32 bits: turn it off.")
@@ -250,6 +271,10 @@ class Engine:
         cache = programs.with_slots(scene._cache, slots)
         if not images and scene._query == tuple(rest):
             return cache
+        if not images and is_first and self._reuses_starts:
+            # Two tokens stay, because a single one takes a kernel that rounds in another way.
+            known = sum(takewhile(bool, map(operator.eq, scene._query, rest[:-2])))
+            first_slot, rest = first_slot + known, rest[known:]
         shown, side = images[is_first:], self.config.vision.merge_size
         with self.showing("prefill", (side, side * sum(map(len, shown)))):
             cache = programs.prefill_query(
@@ -290,7 +315,7 @@ class Engine:
             cache = programs.with_slots(scene._cache, slots)
             state = self.first_state(prompt_ids, cache, "", options)
             params = self.params_on(scene._image_tokens.device)
-            arguments = params, method, None, False, Sampling.of(options), state, np.int32(1)
+            arguments = params, method, None, False, Sampling.of(options), state, self.at_most(1)
             self.definition.compile(programs.decode, *arguments)
 
     def to_result(
@@ -370,14 +395,23 @@ class Engine:
         return self.encode(self.patches_of(scene.image, scene.path), template, self.devices[0])
 
     def _begin_prefill(self, scene: Scene, template: Template, query: Sequence[int] = ()) -> Scene:
-        joined = tuple(query[:-1]) if len(query) - 1 <= buckets.JOINED_QUERY else ()
+        joins = len(query) - 1 <= buckets.JOINED_QUERY or self._reuses_starts
+        joined = tuple(query[:-1][: buckets.JOINED_QUERY]) if joins else ()
         ids = tuple(self.prefix_ids(scene.grid, template))
         scene = replace(scene, template=template, _token_ids=ids, _query=joined, _maker=self._maker)
-        params, inputs = (
-            self.params_on(scene._image_tokens.device),
-            self.image_inputs(scene, joined),
-        )
-        return replace(scene, _cache=programs.prefill_image(self.definition, params, *inputs))
+        device, opening = scene._image_tokens.device, None
+        if self._reuses_starts:
+            opening = self._openings.get((template, device)) or self._empty_opening(device)
+        inputs = self.params_on(device), *self.image_inputs(scene, joined), opening
+        cache, opening = programs.prefill_image(self.definition, *inputs)
+        if opening:
+            self._openings[template, device] = opening
+        return replace(scene, _cache=cache)
+
+    def _empty_opening(self, device: jax.Device) -> programs.Opening:
+        shapes = jax.eval_shape(lambda: empty_cache(self.config.language, buckets.OPENING))
+        zeros = jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), shapes)
+        return jax.device_put(programs.Opening(zeros, np.int32(0)), self.everywhere or device)
 
     def _after_prefill(self, scene: Scene, began: float) -> Scene:
         with self.showing("prefill", scene.grid):

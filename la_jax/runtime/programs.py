@@ -1,5 +1,7 @@
 """The compiled stages. Lengths, grids and sampling settings are traced; only buckets compile."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -28,12 +30,36 @@ def encode_image(model: LocateAnything, params: Params, patches: Array, grid: Ar
     return encoded(model.bind({"params": params}), patches, grid)
 
 
-@program(result_like=lambda config, *_: (LayerCache._make("kv"),) * config.language.layers)
+class Opening(NamedTuple):
+    """The start of a cache. Its first `length` slots hold the tokens before any image."""
+
+    cache: KVCache
+    length: ArrayLike
+
+
+@program(
+    result_like=lambda config, *each: ((LayerCache._make("kv"),) * config.language.layers, each[-1])
+)
 def prefill_image(
-    model: LocateAnything, params: Params, token_ids: Array, image_tokens: Array, end: ArrayLike
-) -> KVCache:
-    """The keys and values of the prompt up to `end`: the image, and perhaps a query."""
-    return model.bind({"params": params}).prefill(token_ids, image_tokens, None, 0, end)[1]
+    model: LocateAnything,
+    params: Params,
+    token_ids: Array,
+    image_tokens: Array,
+    end: ArrayLike,
+    opening: Opening | None,
+) -> tuple[KVCache, Opening | None]:
+    """The keys and values of the prompt up to `end`: the image, and perhaps a query.
+
+    The tokens that `opening` holds are not read again, and the next image's opening is given too.
+    """
+    bound = model.bind({"params": params})
+    if opening is None:
+        return bound.prefill(token_ids, image_tokens, None, 0, end)[1], None
+    room, rest = len(opening.cache[0].keys), jnp.roll(token_ids, -jnp.asarray(opening.length))
+    cache = with_slots(opening.cache, len(token_ids) + room)
+    cache = bound.prefill(rest, image_tokens, cache, opening.length, end)[1]
+    length = jnp.minimum((token_ids == model.config.tokens.image).argmax(), room)
+    return with_slots(cache, len(token_ids)), Opening(with_slots(cache, room), length)
 
 
 @program(donated=["cache"], result_like=lambda config, params, token_ids, cache, *_: cache)
@@ -120,12 +146,12 @@ def decode(
     fell_back: bool,
     sampling: Sampling,
     state: State,
-    max_steps: ArrayLike,
+    max_steps: ArrayLike | None,
 ) -> State:
     """Advance one answer or a batch. With a mesh, each device loops over its own answers."""
 
-    def advance(params: Params, sampling: Sampling, state: State, max_steps: ArrayLike) -> State:
-        return loop.advance(model, params, method, sampling, state, max_steps, fell_back)
+    def advance(params: Params, sampling: Sampling, state: State, most: ArrayLike | None) -> State:
+        return loop.advance(model, params, method, sampling, state, most, fell_back)
 
     if mesh is None:
         return advance(params, sampling, state, max_steps)

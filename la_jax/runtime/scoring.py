@@ -15,7 +15,7 @@ from la_jax.decoding.generate import score_at
 from la_jax.decoding.grammar import Grammar
 from la_jax.decoding.rules import units
 from la_jax.decoding.sampling import Sampling
-from la_jax.decoding.state import BLOCK, Method, Record, State
+from la_jax.decoding.state import BLOCK, FORCED, Method, Record, State
 from la_jax.errors import LaJaxError, PromptError
 from la_jax.model.composite import LocateAnything
 from la_jax.model.qwen2 import KVCache
@@ -236,6 +236,7 @@ def _record(prompt: list[int], ids: list[int], forced: Forced) -> Record:
     step, firsts = forced.starts_step.cumsum() - 1, np.flatnonzero(forced.starts_step)
     uncached = np.diff(firsts, prepend=-1)[step]
     source = np.where(forced.from_block, BLOCK + np.arange(len(ids)) - firsts[step], uncached - 1)
+    source = np.where(forced.is_forced, FORCED, source)
     fields = np.exp(forced.log_probabilities), step.astype(np.int32), source.astype(np.int32)
     padded = (np.pad(field, (len(prompt), 0)) for field in fields)
     return Record(np.array(prompt + ids, np.int32), *padded)  # type: ignore[arg-type]

@@ -94,26 +94,36 @@ def attention_case(shape, seen_by_all=None):
     return q, k, v, visible, np.einsum("hrs,shd->rhd", weights, values)
 
 
-def in_int8_groups(matrix, spread):
-    """With each 32 values of a row rounded against their largest, perhaps in Hadamard's basis."""
-    basis = reduce(np.kron, [np.array([[1, 1], [1, -1]]) / 2**0.5] * 5) if spread else np.eye(32)
-    if spread:
-        basis *= 1 - 2 * (0xFE6E1CEA >> np.arange(32)[:, None] & 1)
+def spread(matrix):
+    """Each 32 values of a row in Hadamard's basis."""
+    basis = reduce(np.kron, [np.array([[1, 1], [1, -1]]) / 2**0.5] * 5)
+    basis *= 1 - 2 * (0xFE6E1CEA >> np.arange(32)[:, None] & 1)
     padded = np.pad(matrix.astype(np.float64), [(0, 0), (0, -matrix.shape[1] % 32)])
-    groups = padded.reshape(len(matrix), -1, 32) @ basis
+    return (padded.reshape(len(matrix), -1, 32) @ basis).reshape(padded.shape)
+
+
+def in_int8_groups(matrix):
+    """With each 32 values of a row rounded against their largest."""
+    groups = matrix.astype(np.float64).reshape(len(matrix), -1, 32)
     units = np.abs(groups).max(axis=-1, keepdims=True) / 127
-    rounded = np.round(groups / np.maximum(units, 1e-30)) * units
-    return rounded.reshape(len(matrix), -1)
+    return (np.round(groups / np.maximum(units, 1e-30)) * units).reshape(matrix.shape)
 
 
-def in_quartets(matrix):
-    """With each four values rounded so that those of one sign add up to about 126 at most."""
+def in_scaled_runs(matrix, code_bits):
+    """As AVX2 rounds: 16 or 8 values against their largest or, for codes of 8 bits, four values so
+    that those of one sign add up to about 126 at most."""
     padded = np.pad(matrix.astype(np.float64), [(0, 0), (0, -matrix.shape[1] % 256)])
-    chunks, within = padded.reshape(-1, 8, 2, 8, 2), {"axis": (2, 4), "keepdims": True}
-    units = np.abs(chunks).max(axis=(1, 2, 3, 4), keepdims=True) * 4 / 126.4 / 8190
-    reaches = (np.abs(chunks).sum(**within) + np.abs(chunks.sum(**within))) / 2
-    steps = np.round(reaches / 126.4 / units + 0.501) * units
-    return (np.round(chunks / steps) * steps).reshape(padded.shape)[:, : matrix.shape[1]]
+    steps, within = {4: 8, 5: 4, 8: 2}[code_bits], {"axis": (2, 4), "keepdims": True}
+    chunks = padded.reshape(-1, 64 // steps, steps, 2, 2)
+    units = np.abs(chunks).max(axis=(1, 2, 3, 4), keepdims=True) / 126.4 / 8190
+    reaches = np.abs(chunks).max(**within)
+    if code_bits == 8:
+        units, reaches = (
+            4 * units,
+            (np.abs(chunks).sum(**within) + np.abs(chunks.sum(**within))) / 2,
+        )
+    sizes = np.round(reaches / 126.4 / units + 0.501) * units
+    return (np.round(chunks / sizes) * sizes).reshape(padded.shape)[:, : matrix.shape[1]]
 
 
 def customary_error(x, tensor):

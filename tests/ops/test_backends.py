@@ -1,4 +1,4 @@
-"""One suite for every back end: plain JAX, each instruction set here, and NEON under emulation.
+"""One suite for every back end: plain JAX, each instruction set here, and others under emulation.
 
 LA_JAX_SANITIZE=1 adds the kernels under the address and thread sanitizers.
 """
@@ -18,6 +18,7 @@ import pytest
 from benchmarks.errors import relative_error
 from la_jax.formats import Format, Tensor
 from la_jax.ops import compiler, native, reference
+from la_jax.ops.dequantize import code_bits
 from la_jax.ops.masks import per_token
 from la_jax.ops.weights import Packed
 from tests.ops.cases import (
@@ -28,17 +29,20 @@ from tests.ops.cases import (
     attention_case,
     customary_error,
     in_int8_groups,
-    in_quartets,
+    in_scaled_runs,
     matmul_case,
     random_tensor,
+    spread,
     uniform_tensor,
 )
 from tests.support import lengthy
 
+HERE = Path(__file__).parent
 CPU = jax.devices("cpu")[0]
 NATIVE_FORMATS = [format for format in Format if format in native.FORMATS]
 SANITIZERS = {"address": ["-fsanitize=address"], "thread": ["-fsanitize=thread"]}
 NEON = pytest.param("neon", marks=() if compiler.machine() == "aarch64" else lengthy)
+VNNI = pytest.param("avx_vnni", marks=lengthy)
 
 
 class InProcess:
@@ -98,11 +102,13 @@ class Driven:
         return np.frombuffer(done.stdout, np.float32)
 
 
-def build_driver(folder, program, machine, flags):
-    units = {
-        compiler.SOURCES / name: own for name, own in compiler.INSTRUCTION_SETS[machine].items()
-    }
-    units |= {compiler.SOURCES / "dispatch.cc": [], Path(__file__).with_name("driver.cc"): []}
+def sources_for(machine):
+    units = compiler.INSTRUCTION_SETS[machine] | {"dispatch.cc": []}
+    return {compiler.SOURCES / name: own for name, own in units.items()}
+
+
+def build_driver(folder, program, units, flags):
+    units = units | {HERE / "driver.cc": []}
 
     def compile_unit(source):
         target = folder / f"{source.name}.o"
@@ -116,7 +122,7 @@ def build_driver(folder, program, machine, flags):
     return folder / "driver"
 
 
-@pytest.fixture(scope="module", params=["avx512", "avx2", NEON, *SANITIZERS])
+@pytest.fixture(scope="module", params=["avx512", "avx2", VNNI, NEON, *SANITIZERS])
 def kernels(request, tmp_path_factory):
     name, here = request.param, native.support().instruction_sets
     if name in here:
@@ -125,15 +131,25 @@ def kernels(request, tmp_path_factory):
     if name in SANITIZERS:
         if not os.environ.get("LA_JAX_SANITIZE"):
             pytest.skip("set LA_JAX_SANITIZE=1 to run the kernels under the sanitizers")
-        driver = build_driver(folder, "c++", compiler.machine(), [*SANITIZERS[name], "-O1"])
+        flags = [*SANITIZERS[name], "-O1"]
+        driver = build_driver(folder, "c++", sources_for(compiler.machine()), flags)
         return [Driven(driver, each) for each in here]
+    if name == "avx_vnni" and "avx2" in here:
+        units = {HERE / "emulated_vnni.cc": compiler.INSTRUCTION_SETS["x86_64"]["avx_vnni.cc"]}
+        return [Driven(build_driver(folder, "c++", units, ["-O1"]), name)]
     if name != "neon":
         pytest.skip(f"this CPU has no {name}")
     cross, emulator = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
     if not (cross and emulator):
         pytest.skip("NEON needs an Arm CPU, or qemu-aarch64 and aarch64-linux-gnu-g++")
     return [
-        Driven(emulator, "-cpu", "max", build_driver(folder, cross, "aarch64", ["-static"]), name)
+        Driven(
+            emulator,
+            "-cpu",
+            "max",
+            build_driver(folder, cross, sources_for("aarch64"), ["-static"]),
+            name,
+        )
     ]
 
 
@@ -156,14 +172,15 @@ def test_int8_matmul_is_that_of_operands_rounded_in_groups(kernels, format):
     for shape in MATMUL_SHAPES:
         x, tensor, _ = matmul_case(format, shape)
         is_grouped = format in GROUPED
-        weights = tensor.values() if is_grouped else in_int8_groups(tensor.values(), True)
+        weights = tensor.values() if is_grouped else in_int8_groups(spread(tensor.values()))
         for each in kernels:
             found = each.matmul(x, tensor, bits=8)
-            is_wide = each.name == "avx2" and format not in (Format.Q4_K, Format.Q4_0, Format.MLX4)
-            if len(x) <= (1 if is_grouped else 32) or (is_wide and not is_grouped):
+            if len(x) <= (1 if is_grouped else 32):
                 np.testing.assert_array_equal(found, each.matmul(x, tensor))
             else:
-                rounded = in_quartets(x) if is_wide else in_int8_groups(x, not is_grouped)
+                inputs, bits = (x, code_bits(format)) if is_grouped else (spread(x), 8)
+                is_avx2 = each.name == "avx2"
+                rounded = in_scaled_runs(inputs, bits) if is_avx2 else in_int8_groups(inputs)
                 # Ties round either way. The rounding itself comes to 5e-3 and more.
                 assert relative_error(found, rounded @ weights.T) < 1e-3
 
@@ -252,6 +269,8 @@ def test_equal_extremes_overflow_no_sum(kernels, rows):
     x = np.full((rows, 512), 1e20, np.float32)
     for each in kernels:
         np.testing.assert_allclose(each.matmul(x, tensor), -7 * 512 * 1e20, rtol=1e-3)
+        lone = np.eye(rows, 512, dtype=np.float32) * -3  # as large as a rounded input can be
+        np.testing.assert_allclose(each.matmul(lone, tensor), 21, rtol=1e-3)
 
 
 @pytest.mark.parametrize("format", SCALES_AT, ids=str)
@@ -293,6 +312,15 @@ def test_rows_of_zeros_are_skipped(kernels, used):
         assert not np.delete(out, used, axis=0).any()
         if used:
             np.testing.assert_array_equal(out[used], each.matmul(x[used], tensor))
+
+
+@pytest.mark.parametrize(("format", "bits"), [(Format.Q8_0, 16), (Format.Q4_K, 8)], ids=str)
+def test_a_rows_result_does_not_depend_on_the_other_rows(kernels, format, bits):
+    x, tensor, _ = matmul_case(format, (700, 37, 512))
+    for each in kernels:
+        whole = each.matmul(x, tensor, bits)
+        for rows in slice(5, 7), slice(340, 393):
+            np.testing.assert_array_equal(each.matmul(x[rows], tensor, bits), whole[rows])
 
 
 def test_a_mask_that_points_outside_the_cache_reads_nothing_there(kernels):

@@ -19,7 +19,7 @@ from la_jax.errors import OptionError
 from la_jax.formats import Format
 from la_jax.ops import cudnn
 from la_jax.ops.devices import choose_backends, find_devices
-from la_jax.ops.weights import Packed
+from la_jax.ops.weights import Packed, Repacked
 from tests.support import ROOT, small_gguf
 
 FILES = "small-llama-Q4_K_M.gguf", "mmproj-small-fused.gguf"
@@ -56,18 +56,14 @@ def test_a_tpu_is_never_sent_packed_bytes(placed, precision, dtype):
 
 
 @pytest.mark.parametrize("free", [0, 2**40], ids=["no room", "room"])
-def test_a_card_fuses_the_formats_that_won_their_trial(placed, monkeypatch, free):
-    def trial(tensors, _, widened):
-        assert widened == bool(free) and Format.Q4_K in {tensor.format for tensor in tensors}
-        return {Format.Q4_K}
-
-    monkeypatch.setattr(loading, "formats_to_fuse", trial)
+def test_a_card_without_room_repacks_the_language_model(placed, monkeypatch, free):
+    monkeypatch.setattr(loading, "repacking_works", lambda _: True)
     matrices, _ = placed("gpu", free)
     assert Format.Q6_K in {tensor.format for _, tensor, _ in matrices}
     for path, tensor, weight in matrices:
-        fused = tensor.format == Format.Q4_K and path != "language/embedding"
-        packed = fused or (not free and loading.narrowed(tensor).format != Format.BF16)
-        assert (isinstance(weight, Packed), getattr(weight, "fused", False)) == (packed, fused)
+        kind = Repacked if tensor.format == Format.Q4_K and path != "language/embedding" else Packed
+        is_plain = free or loading.narrowed(tensor).format == Format.BF16
+        assert isinstance(weight, jax.Array if is_plain else kind)
 
 
 def test_a_missing_tpu_names_its_extra():

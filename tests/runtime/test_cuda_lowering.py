@@ -12,7 +12,7 @@ from benchmarks import seeded, shapes
 from la_jax.checkpoints.names import tensor_table
 from la_jax.errors import OptionError
 from la_jax.formats import Format, Tensor
-from la_jax.loading import has_room_to_widen, narrowed
+from la_jax.loading import choose_forms, narrowed
 from la_jax.ops import devices
 from la_jax.ops.api import attention
 from tests.support import lengthy
@@ -60,11 +60,26 @@ def test_cudnn_attention_traces_in_a_training_batch(monkeypatch, visible):
     assert "dot_product_attention_fwd" in str(jax.make_jaxpr(jax.value_and_grad(loss))(x, visible))
 
 
-def test_a_6_gb_card_keeps_q4_k_packed_and_a_24_gb_card_widens_it():
-    table = tensor_table(CONFIG)
-    tensors = [(SimpleNamespace(shape=entry.shape), jax.numpy.bfloat16) for entry in table]
-    assert not has_room_to_widen(tensors, 6 * 2**30)
-    assert has_room_to_widen(tensors, 18 * 2**30)
+@pytest.mark.parametrize(
+    ("kind", "gigabytes", "repacks", "form"),
+    [
+        (Format.Q4_K, 18, True, "widened"),
+        (Format.Q4_K, 6, True, "repacked"),
+        (Format.Q4_K, 6, False, "packed"),
+        (Format.Q5_K, 10, True, "repacked"),
+        (Format.Q5_K, 6, True, "packed"),  # which is smaller
+    ],
+    ids=str,
+)
+def test_a_cards_memory_decides_the_form_of_the_weights(kind, gigabytes, repacks, form):
+    entries = (entry for entry in tensor_table(CONFIG) if len(entry.shape) == 2)
+    stored = {entry.path: shapes.packed_shape(entry, kind, narrowed=True) for entry in entries}
+    forms = choose_forms(CONFIG.with_backend("bfloat16"), stored, "gpu", gigabytes * 2**30, repacks)
+    assert forms["language/layer_0/mlp/up/weight"] == forms["language/head/weight"] == form
+    assert forms["language/embedding"] != "repacked"
+
+
+def test_q4_k_fits_a_6_gb_card():
     packed = jax.tree.leaves(shapes.param_shapes(CONFIG, Format.Q4_K, narrowed=True))
     assert sum(leaf.size * leaf.dtype.itemsize for leaf in packed) < 3.5e9
 

@@ -1,11 +1,17 @@
 import json
+from functools import reduce
+from operator import getitem
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
 from la_jax import Locator, detect, prompts
 from la_jax.evaluation import evaluate, read_dataset
 from la_jax.ops import devices, native
+from la_jax.ops.api import matmul
+from la_jax.runtime import engine, programs
 from tests.edits.helpers import QUESTION
 from tests.support import SCENES, slow
 
@@ -32,9 +38,17 @@ def test_int8_keeps_the_demos_ap50(int8_locator, tuned_locator):
 def test_int8_is_near_tuned_and_says_what_it_is(int8_locator, tuned_locator):
     int8, tuned = (each.encode(QUESTION[0]).image_tokens for each in (int8_locator, tuned_locator))
     error = np.linalg.norm(int8 - tuned) / np.linalg.norm(tuned)
-    # With AVX2, only Q4_K is multiplied in 8 bits.
-    assert error < 0.05 and (error > 0) == ("avx2" not in int8_locator.backend)
+    assert 0 < error < 0.05
     assert "int8" in int8_locator.backend and "int8" not in tuned_locator.backend
+
+
+def test_int8_keeps_the_language_models_floats_in_16_bits(int8_locator):
+    def rounds(tower, layer, *path):
+        weight = reduce(getitem, (tower, layer, *path, "weight"), int8_locator.params)
+        x = np.random.default_rng(0).standard_normal((64, weight.shape[1]), np.float32)
+        return not np.array_equal(matmul(x, weight, "int8"), matmul(x, weight, "native"))
+
+    assert rounds("vision", "block_0", "fc0") and not rounds("language", "layer_0", "mlp", "up")
 
 
 def test_int8_runs_as_tuned_where_there_are_no_kernels(monkeypatch, caplog, tuned_locator):
@@ -62,3 +76,22 @@ def test_a_query_in_the_images_pass_gives_a_scenes_answer(tuned_locator, classes
         expected = tuned_locator.ask(scene, prompt, **options)
         assert found.token_ids == expected.token_ids
         np.testing.assert_allclose(found.confidence, expected.confidence, atol=1e-5)
+
+
+@pytest.mark.parametrize("template", ["jinja", "worker"])
+def test_the_tokens_before_an_image_are_read_once(tuned_locator, monkeypatch, template):
+    locator = Locator(tuned_locator.config, tuned_locator.params, tuned_locator.tokenizer)
+    real, known = programs.prefill_image, []
+
+    def noting(*arguments):
+        known.append(int(arguments[-1].length))
+        return real(*arguments)
+
+    monkeypatch.setattr(
+        engine, "programs", SimpleNamespace(**vars(programs) | {"prefill_image": noting})
+    )
+    images = QUESTION[0], SCENES / "03.png", QUESTION[0]
+    first, _, again = (locator.encode(image, template=template) for image in images)
+    before = first._token_ids.index(locator.config.tokens.image)
+    assert known == [0, before, before] and before > 0
+    jax.tree.map(np.testing.assert_array_equal, first._cache, again._cache)

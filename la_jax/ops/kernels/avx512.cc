@@ -44,6 +44,8 @@ INLINE Ints every_other(__v8si v, int first) {
   return (Ints)_mm512_permutexvar_epi16((__m512i)picks, _mm512_castsi256_si512((__m256i)v));
 }
 INLINE Floats repeated(__m256 all_alike) { return splat(all_alike[0]); }
+INLINE Ints load_bytes(const void* p) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(p)); }
+INLINE void store_bytes(void* to, Ints v) { store(to, _mm512_cvtepi32_epi8((__m512i)v)); }
 INLINE Ints widen_shorts(const void* p) { return (Ints)_mm512_cvtepu16_epi32(half_register(p)); }
 INLINE Floats widen_halves(const void* p) { return _mm512_cvtph_ps(half_register(p)); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm512_cvtps_epi32(v); }
@@ -73,14 +75,11 @@ INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
   return sum;
 }
 
-constexpr int kWidestCode = 8;  // bits of a weight that `add_quads` can take
-typedef Ints QuadSum;
-INLINE QuadSum begin_quads(Ints start) { return start; }
-INLINE QuadSum add_quads(QuadSum sum, Shorts codes, Shorts bytes) {
+// Adds products of bytes, four to each 32 bits.
+INLINE Ints add_quads(Ints sum, Shorts codes, Shorts bytes) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(bytes));
   return sum;
 }
-INLINE Ints end_quads(QuadSum sum, Ints) { return sum; }
 INLINE Shorts gather_quads(const uint8_t* p, int stride, int part) {
   const Ints picks = Ints{0, 8, 16, 24, 1, 9, 17, 25, 2, 10, 18, 26, 3, 11, 19, 27} + 4 * part;
   return (Shorts)_mm512_permutex2var_epi32((__m512i)load_groups(p, stride), (__m512i)picks,
@@ -112,9 +111,9 @@ template <int kSpan> struct Spread {
 //
 #include "attention_gradients.h"
 #include "integer_attention.h"
-#include "matmul.h"
+#include "tile_matmul.h"
 #include "transposed_matmul.h"
 
 const la_jax::Kernels la_jax::kAvx512 = {
-    "avx512", matmul, attention, matmul_transposed, attention_gradients};
+    "avx512", matmul<InTiles>, attention<InBytes>, matmul_transposed, attention_gradients};
 #endif

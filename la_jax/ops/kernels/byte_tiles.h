@@ -68,10 +68,10 @@ template <bool kOffsets> struct ByteTiles {
       asm volatile("" ::: "memory");  // or GCC copies the results to the stack and back
       const auto& half = panel.halves[h];
       auto of_vector = [](const Floats4* rows, int v) { return load<Floats>(rows + v * kLanes); };
-      QuadSum sums[kVectors][kTileOutputs];
+      Ints sums[kVectors][kTileOutputs];
       UNROLL for (int v = 0; v < kVectors; v++) {
         const Ints start = (Ints)(kOffsets ? splat(kWhole) : of_vector(half.sums, v));
-        UNROLL for (QuadSum& sum : sums[v]) sum = begin_quads(start);
+        UNROLL for (Ints& sum : sums[v]) sum = start;
       }
       ROLLED for (int step = 0; step < kHalfSteps; step++) {
         ahead.fetch();
@@ -86,8 +86,7 @@ template <bool kOffsets> struct ByteTiles {
         const auto& scales = tile.scales[h][r];
         const Floats unit = in_each_lane(scales.unit), less = in_each_lane(scales.minus_whole);
         UNROLL for (int v = 0; v < kVectors; v++) {
-          const Ints start = (Ints)(kOffsets ? splat(kWhole) : of_vector(half.sums, v));
-          Floats product = fused((Floats)end_quads(sums[v][r], start), unit, less);
+          Floats product = fused((Floats)sums[v][r], unit, less);
           if (kOffsets) product -= in_each_lane(scales.offset) * of_vector(half.sums, v);
           results[v][r] += product * of_vector(half.units, v);
         }
@@ -95,9 +94,6 @@ template <bool kOffsets> struct ByteTiles {
     }
   }
 };
-
-// For codes that are too wide for `add_quads`.
-template <bool kOffsets> struct QuartetTiles;
 
 }  // namespace
 }  // namespace la_jax

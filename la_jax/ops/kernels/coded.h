@@ -15,6 +15,13 @@ template <class Layout> struct Coded : Quantized {
   static constexpr int kCodeBits = kGrouped ? kBits : 8;
   static constexpr float kReach = 1 << (kBits - 1);  // of a code, to either side
 
+  static constexpr bool kOffsets = kBits < 8 || kMiddles;
+  static INLINE Shorts codes(const uint8_t* bytes, int at) { return Layout::codes(bytes, at); }
+  static INLINE Scales scales(const uint8_t* bytes, int part) {
+    const Floats8 units = Layout::scales(bytes, part);
+    return {units, (kBits < 8 ? units * kReach : Floats8{}) - middles(bytes, part)};
+  }
+
   // Signed, and at the top of a byte each: 128 stands for kReach.
   static INLINE Shorts full_codes(const uint8_t* bytes, int at) {
     const Shorts codes = Layout::codes(bytes, at);
@@ -60,17 +67,16 @@ template <class Layout> struct Coded : Quantized {
       store(all + at, kGrouped ? Layout::codes(bytes, at) : full_codes(bytes, at));
     }
     if constexpr (kGrouped) {
-      const Floats8 scales = Layout::scales(bytes, 0);
-      by_halves(scales, out.units);
-      if (kBits < 8) by_halves(scales * kReach - middles(bytes, 0), out.offsets);
+      const Scales by = scales(bytes, 0);
+      by_halves(by.units, out.units);
+      if (kOffsets) by_halves(by.offsets, out.offsets);
       in_halves(all, [&](int at, Shorts codes) {
         store(out.bytes + at, kBits < 8 ? codes : as_unsigned(codes));
       });
     } else {
       auto read = [&](int at) {
         const int part = at / kPart, i = at % kPart / kSpan;
-        const Ints wide = __builtin_convertvector(load<NarrowBytes>(all + at), Ints);
-        return to_floats(wide) * (Layout::scales(bytes, part)[i] * (kReach / 128)) +
+        return to_floats(load_bytes(all + at)) * (Layout::scales(bytes, part)[i] * (kReach / 128)) +
                middles(bytes, part)[i];
       };
       round_to_bytes(read, out);

@@ -19,6 +19,13 @@ const Kernels* available(int index) {
   bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                 __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   if (avx512 && index-- == 0) return &kAvx512;
+#if LA_JAX_AVX_VNNI
+  static const bool vnni = [] {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+  }();
+  if (avx2 && vnni && index-- == 0) return &kAvxVnni;
+#endif
   if (avx2 && index-- == 0) return &kAvx2;
 #elif defined(__APPLE__)
   if (index == 0) return &kNeon;  // every Arm Mac has the dot product instructions

@@ -6,6 +6,8 @@
 // `dot(bytes, x, sum)` adds the chunk's product with a lone row of inputs, given as its `Row`.
 // `to_bytes(bytes, out)` gives the chunk as groups.h has it, in codes of `kCodeBits`; `kGrouped`
 // says that the file has it so already.
+// For strips.h, a quantized format also gives a group's `codes`, which have `kBits` and a sign only
+// if that is 8, and the `scales` of eight runs of `kSpan`.
 #pragma once
 
 #include "groups.h"
@@ -33,7 +35,7 @@ template <class Read> INLINE float chunk_peak(Read read) {
 }
 
 // Rounds a chunk of input floats into `out`, and returns its unit: NaN if any input is.
-INLINE float round_inputs(const uint8_t* floats, int16_t* out) {
+INLINE float round_inputs(const uint8_t* floats, int16_t* out, float range = kInputLength) {
   auto read = [floats](int at) { return load<Floats>(floats + 4 * at); };
   float shrink = gain_to(1, chunk_peak(read));  // keeps the squares within float32
   Floats squares = {};
@@ -41,8 +43,8 @@ INLINE float round_inputs(const uint8_t* floats, int16_t* out) {
     squares += (read(at) * shrink) * (read(at) * shrink);
   }
   float length = __builtin_sqrtf(total(squares)) / shrink;
-  round_chunk(read, gain_to(kInputLength, length), [out](int at, Shorts v) { store(out + at, v); });
-  return length * (1 / kInputLength);
+  round_chunk(read, gain_to(range, length), [out](int at, Shorts v) { store(out + at, v); });
+  return length * (1 / range);
 }
 
 // The sum of each kSpan rounded inputs. Offsets meet these, so that the roundings cancel.

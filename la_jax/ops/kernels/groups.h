@@ -10,7 +10,6 @@ namespace {
 constexpr int kChunk = 256, kGroup = 32, kGroups = kChunk / kGroup, kHalf = kChunk / 2;
 
 typedef int32_t Ints4 __attribute__((vector_size(16)));
-typedef int8_t NarrowBytes __attribute__((vector_size(kFloats)));
 
 // The factor that takes `peak` to `range`; finite even for a peak of zero.
 INLINE float gain_to(float range, float peak) { return range / max(peak, 1e-30f); }
@@ -93,7 +92,7 @@ struct RoundedGroups {
         UNROLL for (int j = 0; j < kGroup; j += kFloats) {
           const int at = start(i) + j;
           const Ints rounded = round_to_ints(read(at) * gains[i]);
-          store(bytes + at, __builtin_convertvector(rounded, NarrowBytes));
+          store_bytes(bytes + at, rounded);
           sum += rounded;
         }
         totals[i] = to_floats(sum);
@@ -104,6 +103,9 @@ struct RoundedGroups {
   alignas(64) uint8_t bytes[kChunk];
   Floats4 units[2], sums[2];  // by half
 };
+
+// Of eight runs of weights: unit * code - offset.
+struct Scales { Floats8 units, offsets; };
 
 // A chunk of weights: unit * byte - offset. Signed bytes are stored through `as_unsigned`.
 struct ByteChunk {

@@ -18,38 +18,7 @@ constexpr int64_t kSetsAtOnce = 4;
 
 typedef int16_t NarrowShorts __attribute__((vector_size(2 * kFloats)));
 
-// Each arithmetic has kPack numbers in 32 bits. `add` multiplies a side that differs by lane, whose
-// numbers have no sign, by a side that is the same in all. Signed ones are first raised by kZero.
-struct InShorts {
-  using Narrow = NarrowShorts;
-  static constexpr int kPack = 2, kZero = 0, kShift = 0;
-  static constexpr bool kSpreads = false;
-  static constexpr float kWeightRange = 4096;  // keeps a block's length under 2^16
-  template <class V> static INLINE V limit(V, V length) { return length * (1 / 32600.0f); }
-  static INLINE Ints add(Ints sum, Shorts lanes, Shorts all) {
-    return add_products(sum, lanes, all);
-  }
-  static INLINE Floats power(Floats f) {  // 2^f from 0 to 1, to 8e-5
-    return ((0.07802452f * f + 0.22606716f) * f + 0.69583354f) * f + 0.99992522f;
-  }
-};
-struct InBytes {
-  using Narrow = NarrowBytes;
-  static constexpr int kPack = 4, kZero = 128, kShift = kByteShift;
-  static constexpr bool kSpreads = true;
-  static constexpr float kWeightRange = 250;  // leaves room for the error of `power`
-  template <class V> static INLINE V limit(V peak, V length) {
-    return peak * (1 / 127.0f) + 0 * length;  // which keeps a NaN
-  }
-  template <class Sum> static INLINE Sum add(Sum sum, Shorts lanes, Shorts all) {
-    return add_quads(sum, lanes, all);
-  }
-  static INLINE Floats power(Floats f) {  // to 2e-3
-    return (0.33718943f * f + 0.65763628f) * f + 1.00172476f;
-  }
-};
-
-// A head's channels, padded with zeros to whole vectors.
+// A head's channels, or one channel of a block, padded with zeros to whole vectors.
 struct Channels {
   INLINE Channels(const float* from, int size) : size(size), count(ceil_div(size + 1, kFloats)) {
     vectors[count - 1] = Floats{};
@@ -62,26 +31,6 @@ struct Channels {
 
 struct Means { Channels key, value; };
 
-// Rounds a query or a key to `words`, and gives its unit and its sum.
-template <class In> INLINE float round_channels(Channels& x, int32_t* words, int32_t& sum) {
-  for (int at = 0; In::kSpreads && at + kGroup <= x.size; at += kGroup) {
-    spread(x.vectors + at / kFloats);
-  }
-  Floats peak = {}, squares = {};
-  for (int v = 0; v < x.count; v++) {
-    peak = max(peak, magnitude(x.vectors[v])), squares += x.vectors[v] * x.vectors[v];
-  }
-  const float unit = In::limit(largest(peak), __builtin_sqrtf(total(squares)));
-  Ints sums = {};
-  for (int v = 0; v < x.count; v++) {
-    const Ints rounded = round_to_ints(x.vectors[v] * gain_to(1, unit));
-    store(words + v * kFloats / In::kPack, __builtin_convertvector(rounded, typename In::Narrow));
-    sums += rounded;
-  }
-  sum = total(to_floats(sums));
-  return unit;
-}
-
 // The numbers of kPack vectors, side by side in each 32 bits.
 template <class In, class Number> INLINE Ints packed(Number number) {
   Ints words = number(0);
@@ -91,33 +40,104 @@ template <class In, class Number> INLINE Ints packed(Number number) {
   return words;
 }
 
-// One side of a product: for each of its results, the words to multiply, a start and a unit.
+// One side of a product: for each of its results, `stride` words, a start and a unit. They stand
+// for `depth` numbers.
 struct Side {
   int32_t *words, *starts;
   float* units;
-  int64_t count, depth, stride, depth_stride;
+  int64_t count, depth, stride;
 };
+
+typedef Ints Lanes[kFloatTileVectors];
+
+// An arithmetic multiplies `Lanes`, which differ by lane and have no sign, by a `Side`, which is the
+// same in all lanes. Lanes have kPack numbers in 32 bits, and signed ones are first raised by kZero.
+// These are the parts of one whose sides are packed like its lanes.
+template <class In> struct PlainSides {
+  using OfLanes = In;
+  static constexpr int kTileRows = kFloatTileRows;
+  static int64_t words_for(int64_t numbers) { return numbers / In::kPack; }
+
+  // Gives the sum of the rounded numbers.
+  static INLINE int32_t round(const Channels& x, float gain, int32_t* words) {
+    Ints sums = {};
+    for (int v = 0; v < x.count; v++) {
+      const Ints rounded = round_to_ints(x.vectors[v] * gain);
+      In::put(words + v * kFloats / In::kPack, rounded);
+      sums += rounded;
+    }
+    return total(to_floats(sums));
+  }
+
+  template <int kRows>
+  static INLINE void multiply(const Side& side, int64_t first, const Lanes* lanes, Lanes* sums) {
+    const int32_t* words = side.words + first * side.stride;
+    int64_t j = 0;
+    do {
+      UNROLL for (int r = 0; r < kRows; r++) {
+        const Shorts all = (Shorts)(words[r * side.stride + j] + Ints{});
+        UNROLL for (int v = 0; v < kFloatTileVectors; v++) {
+          sums[r][v] = In::add(sums[r][v], (Shorts)lanes[j][v], all);
+        }
+      }
+    } while (++j * In::kPack < side.depth);
+  }
+};
+
+struct InShorts : PlainSides<InShorts> {
+  static constexpr int kPack = 2, kZero = 0, kShift = 0;
+  static constexpr bool kSpreads = false;
+  static constexpr float kWeightRange = 4096;  // keeps a block's length under 2^16
+  static INLINE float unit(float, float length) { return length * (1 / 32600.0f); }
+  static INLINE void put(void* to, Ints v) { store(to, __builtin_convertvector(v, NarrowShorts)); }
+  static INLINE Ints add(Ints sum, Shorts lanes, Shorts all) {
+    return add_products(sum, lanes, all);
+  }
+  static INLINE Floats power(Floats f) {  // 2^f from 0 to 1, to 8e-5
+    return ((0.07802452f * f + 0.22606716f) * f + 0.69583354f) * f + 0.99992522f;
+  }
+};
+struct InBytes : PlainSides<InBytes> {
+  static constexpr int kPack = 4, kZero = 128, kShift = kByteShift;
+  static constexpr bool kSpreads = true;
+  static constexpr float kWeightRange = 250;  // leaves room for the error of `power`
+  static INLINE float unit(float peak, float) { return peak * (1 / 127.0f); }
+  static INLINE void put(void* to, Ints v) { store_bytes(to, v); }
+  template <class Sum> static INLINE Sum add(Sum sum, Shorts lanes, Shorts all) {
+    return add_quads(sum, lanes, all);
+  }
+  static INLINE Floats power(Floats f) {  // to 2e-3
+    return (0.33718943f * f + 0.65763628f) * f + 1.00172476f;
+  }
+};
+
+// Of a query or a key.
+template <class In> INLINE void spread_channels(Channels& x) {
+  for (int at = 0; In::kSpreads && at + kGroup <= x.size; at += kGroup) {
+    spread(x.vectors + at / kFloats);
+  }
+}
+
+// NaN if any of the numbers is.
+template <class In> INLINE float unit_of(const Channels& x) {
+  Floats peak = {}, squares = {};
+  for (int v = 0; v < x.count; v++) {
+    peak = max(peak, magnitude(x.vectors[v])), squares += x.vectors[v] * x.vectors[v];
+  }
+  const float length = __builtin_sqrtf(total(squares));
+  return In::unit(largest(peak), length) + 0 * length;
+}
 
 // Calls use(i, v, product) for each of a side's results and each vector of `lanes`.
 template <class In, class Use>
-INLINE void multiply_side(const Side& side, const Ints (*lanes)[kFloatTileVectors], Use use) {
-  for (int64_t i = 0; i < side.count; i += kFloatTileRows) {
-    with_constant<kFloatTileRows>(side.count - i, [&](auto tile) __attribute__((always_inline)) {
-      Ints sums[tile.value][kFloatTileVectors];
+INLINE void multiply_side(const Side& side, const Lanes* lanes, Use use) {
+  for (int64_t i = 0; i < side.count; i += In::kTileRows) {
+    with_constant<In::kTileRows>(side.count - i, [&](auto tile) __attribute__((always_inline)) {
+      Lanes sums[tile.value];
       UNROLL for (int r = 0; r < tile.value; r++) {
         UNROLL for (Ints& sum : sums[r]) sum = side.starts[i + r] + Ints{};
       }
-      const int32_t* words = side.words + i * side.stride;
-      int64_t j = 0;
-      do {
-        UNROLL for (int r = 0; r < tile.value; r++) {
-          const Shorts all = (Shorts)(words[r * side.stride] + Ints{});
-          UNROLL for (int v = 0; v < kFloatTileVectors; v++) {
-            sums[r][v] = In::add(sums[r][v], (Shorts)lanes[j][v], all);
-          }
-        }
-        words += side.depth_stride;
-      } while (++j < side.depth);
+      In::template multiply<tile.value>(side, i, lanes, sums);
       UNROLL for (int r = 0; r < tile.value; r++) {
         const float unit = side.units[i + r];
         UNROLL for (int v = 0; v < kFloatTileVectors; v++) {
@@ -130,50 +150,40 @@ INLINE void multiply_side(const Side& side, const Ints (*lanes)[kFloatTileVector
 
 // kBlockKeys keys and values of one head, in memory of `length(size)` words.
 template <class In> struct KeyBlock {
-  static int64_t columns(int64_t size) { return ceil_div(size + 1, kFloats) * kFloats; }
+  static int64_t stride(int64_t depth) {  // with the padding of `Channels`
+    return In::words_for(ceil_div(depth + 1, kFloats) * kFloats);
+  }
   static int64_t length(int64_t size) {
-    return 2 * (kBlockKeys * columns(size) / In::kPack + kBlockKeys + columns(size));
+    return kBlockKeys * (stride(size) + 2) + (size + 1) * (stride(kBlockKeys) + 2);
   }
   INLINE KeyBlock(int32_t* at, int64_t size) {
-    const int64_t width = columns(size), words = kBlockKeys * width / In::kPack;
-    keys = {at, at + words, (float*)at + words + kBlockKeys, kBlockKeys,
-            ceil_div(size, In::kPack), width / In::kPack, 1};
-    at += words + 2 * kBlockKeys;
-    values = {at, at + words, (float*)at + words + width, size + 1,
-              kBlockKeys / In::kPack, 1, width};
+    auto next_side = [&](int64_t count, int64_t depth) {
+      const Side side = {at + 2 * count, at, (float*)at + count, count, depth, stride(depth)};
+      return at += count * (side.stride + 2), side;
+    };
+    keys = next_side(kBlockKeys, size), values = next_side(size + 1, kBlockKeys);
   }
 
   // Places past `count` get no value and no one, so they weigh nothing.
   void fill(const float* k, const float* v, int64_t stride, int count, const Means& mean) {
-    const int64_t size = values.count - 1;
-    Floats columns[kMaxColumns / kFloats][kBlockKeys];
+    auto put = [](const Side& side, int64_t i, const Channels& x, float unit, int raised) {
+      side.units[i] = unit;
+      side.starts[i] = In::round(x, gain_to(1, unit), side.words + i * side.stride) * -raised;
+    };
+    const int64_t size = keys.depth;
     for (int j = 0; j < kBlockKeys; j++) {
-      const int64_t at = min(j, count - 1) * stride;
-      Channels key(k + at, size), value(v + at, size);
-      value.vectors[size / kFloats][size % kFloats] = 1;
-      for (int c = 0; c < key.count; c++) {
-        key.vectors[c] -= mean.key.vectors[c];
-        columns[c][j] = j < count ? value.vectors[c] - mean.value.vectors[c] : Floats{};
-      }
-      keys.units[j] = round_channels<In>(key, keys.words + j * keys.stride, keys.starts[j]);
-      keys.starts[j] *= In::kShift - In::kZero;
+      Channels key(k + min(j, count - 1) * stride, size);
+      for (int c = 0; c < key.count; c++) key.vectors[c] -= mean.key.vectors[c];
+      spread_channels<In>(key);
+      put(keys, j, key, unit_of<In>(key), In::kZero - In::kShift);
     }
-    for (int c = 0; c < mean.value.count; c++) round_columns(columns[c], c * kFloats);
-  }
-
-  void round_columns(const Floats* x, int first) {
-    Floats peak = {}, length = {};
-    for (int j = 0; j < kBlockKeys; j++) peak = max(peak, magnitude(x[j])), length += x[j] * x[j];
-    for (int i = 0; i < kFloats; i++) length[i] = __builtin_sqrtf(length[i]);
-    const Floats unit = In::limit(peak, length), gain = 1 / max(unit, splat(1e-30f));
-    Ints sum = {};
-    for (int j = 0; j < values.depth; j++) {
-      store(values.words + j * values.depth_stride + first, packed<In>([&](int i) {
-              const Ints rounded = round_to_ints(x[j * In::kPack + i] * gain);
-              return sum += rounded, rounded & ((1 << 32 / In::kPack) - 1);
-            }));
+    const float* const means = reinterpret_cast<const float*>(mean.value.vectors);
+    for (int64_t d = 0; d <= size; d++) {
+      float column[kBlockKeys] = {};
+      for (int j = 0; j < count; j++) column[j] = d < size ? v[j * stride + d] - means[d] : 1;
+      const Channels x(column, kBlockKeys);
+      put(values, d, x, d < size ? unit_of<In>(x) : 1, -In::kShift);
     }
-    store(values.units + first, unit), store(values.starts + first, sum * In::kShift);
   }
 
   Side keys, values;
@@ -187,11 +197,13 @@ template <class In> class RoundedQueries {
   RoundedQueries(const float* first, int64_t stride, int count, int64_t size) : count(count) {
     constexpr uint32_t kRaised = uint8_t(In::kZero - In::kShift) * 0x01010101u;
     for (int lane = 0; lane < kCount; lane++) {
-      int32_t own[kMaxColumns / In::kPack], sum;
+      int32_t own[kMaxColumns / In::kPack];
       Channels query(first + min(lane, count - 1) * stride, size);
-      const float unit = round_channels<In>(query, own, sum);
+      spread_channels<In>(query);
+      const float unit = unit_of<typename In::OfLanes>(query);
+      In::OfLanes::round(query, gain_to(1, unit), own);
       units[lane / kFloats][lane % kFloats] = unit * (1.44269504f / __builtin_sqrtf(size));
-      for (int j = 0; j * In::kPack < size; j++) {
+      for (int j = 0; j * In::kPack < ceil_div(size, kFloats) * kFloats; j++) {
         words[j][lane / kFloats][lane % kFloats] = own[j] ^ kRaised;
       }
       is_zero &= unit == 0;
@@ -206,7 +218,7 @@ template <class In> class RoundedQueries {
     multiply_side<In>(block.keys, words, [&](int64_t j, int v, Floats score) {
       top[v] = max(top[v], scores[j][v] = score);
     });
-    auto* const weights = reinterpret_cast<Ints(*)[kVectors]>(scores);  // in place
+    auto* const weights = reinterpret_cast<Lanes*>(scores);  // in place
     for (int v = 0; v < kVectors; v++) {
       const Floats unit = units[v], best = top[v] * unit, highest = max(peak[v], best);
       const Floats shift = __builtin_log2f(In::kWeightRange) - best;
@@ -240,7 +252,7 @@ template <class In> class RoundedQueries {
  private:
   const int count;
   Floats units[kVectors], peak[kVectors], sums[kMaxHeadSize + 1][kVectors];
-  Ints words[kMaxHeadSize / In::kPack][kVectors];
+  Lanes words[kMaxHeadSize / In::kPack];
 };
 
 INLINE Channels mean_of(const float* first, int64_t stride, int64_t count, int64_t size) {
@@ -305,7 +317,7 @@ bool attend_in_integers(const Attention& a, int64_t item, int64_t seen, const Th
 }
 
 // In the fewest bits from `a.bits` up in which this instruction set is any faster.
-const char* attention(const Attention& a, const Threads& threads) {
+template <class InEightBits> const char* attention(const Attention& a, const Threads& threads) {
   if (const char* refusal = check_heads(a)) return refusal;
   auto in_integers = [&](auto arithmetic) -> const char* {
     for (int64_t item = 0; item < a.batch && a.rows; item++) {
@@ -314,11 +326,9 @@ const char* attention(const Attention& a, const Threads& threads) {
     }
     return nullptr;
   };
-  if (a.bits <= 8 && kWidestCode == 8) {
-    return in_integers(std::conditional_t<kWidestCode == 8, InBytes, InShorts>{});
-  }
+  if (a.bits <= 8) return in_integers(InEightBits{});
   if (a.bits <= 16 && kShortsBeatFloats) {
-    return in_integers(std::conditional_t<kShortsBeatFloats, InShorts, InBytes>{});
+    return in_integers(std::conditional_t<kShortsBeatFloats, InShorts, InEightBits>{});
   }
   return attend_in_floats(a, threads);
 }

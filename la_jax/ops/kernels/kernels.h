@@ -52,7 +52,12 @@ struct Kernels {
   const char* (*attention_gradients)(const AttentionGradients&, const Threads&);
 };
 
-extern const Kernels kAvx2, kAvx512, kNeon;
+// Compilers from before 2021 do not know these instructions.
+#if defined(__x86_64__) && __has_include(<avxvnniintrin.h>)
+#define LA_JAX_AVX_VNNI 1
+#endif
+
+extern const Kernels kAvx2, kAvxVnni, kAvx512, kNeon;
 
 // The kernels that this CPU can run, best first; null past the last.
 const Kernels* available(int index);

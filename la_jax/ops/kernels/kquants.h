@@ -43,10 +43,10 @@ struct ChunkSum {
 // Q4_K and Q5_K: weight = d * scale * code - dmin * minimum, for eight groups of 32. Two groups
 // share 32 bytes, as their low and their high nibbles. A register takes a piece from each such
 // pair, so that a lane keeps to one group and is scaled only once.
-template <int kBits> struct OffsetKQuant : Quantized {
+template <int kStoredBits> struct OffsetKQuant : Quantized {
+  static constexpr int kBits = kStoredBits, kCodeBits = kBits, kSpan = kGroup;
   static constexpr int kBlockWeights = kChunk, kBlockBytes = 16 + 32 * kBits, kPiece = kBytes / 4;
-  static constexpr int kCodeBits = kBits;
-  static constexpr bool kGrouped = true;
+  static constexpr bool kGrouped = true, kOffsets = true;
 
   // For each group, 4 * scale and above it 16 * minimum, as int16. They are stored in six bits: the
   // first four groups' in a byte each, the others' in a nibble and the top bits of those bytes.
@@ -55,6 +55,18 @@ template <int kBits> struct OffsetKQuant : Quantized {
     auto fours = [](int32_t a, int32_t b) { return Ints8{a, a, a, a, b, b, b, b}; };
     const Ints8 picks = fours(0x00080004, 0x0c080c04) + Ints8{0, 1, 2, 3, 0, 1, 2, 3} * 0x01010101;
     return weigh_bytes(bytes, picks, fours(0x003f003f, 0xf0c00fc0), fours(0x00100004, 0x01040401));
+  }
+
+  static INLINE Scales scales(const uint8_t* bytes, int) {
+    const Ints8 both = header(bytes);
+    return {to_floats8(both & 0xffff) * (repeat_half(bytes) * (1.0f / 4)),
+            to_floats8(both >> 16) * (repeat_half(bytes + 2) * (1.0f / 16))};
+  }
+  static INLINE Shorts codes(const uint8_t* bytes, int at) {
+    const int group = at / kGroup;
+    const Shorts nibbles = load<Shorts>(bytes + kBlockBytes - 128 + group / 2 * kGroup);
+    const Shorts low = nibbles >> group % 2 * 4 & 0x0f0f;
+    return kBits == 4 ? low : low | (load<Shorts>(bytes + 16) >> group & 0x0101) << 4;
   }
 
   // Calls use(offset, 0 for low nibbles or 1 for high, codes).
@@ -106,9 +118,8 @@ template <int kBits> struct OffsetKQuant : Quantized {
     });
   }
   static INLINE void to_bytes(const uint8_t* bytes, ByteChunk& out) {
-    const Ints8 both = header(bytes);
-    by_halves(to_floats8(both & 0xffff) * (repeat_half(bytes) * (1.0f / 4)), out.units);
-    by_halves(to_floats8(both >> 16) * (repeat_half(bytes + 2) * (1.0f / 16)), out.offsets);
+    const Scales by = scales(bytes, 0);
+    by_halves(by.units, out.units), by_halves(by.offsets, out.offsets);
     UNROLL for (int part = 0; part < kHalf / kBytes; part++) {
       const Shorts nibbles = gather_quads(bytes + kBlockBytes - 128, kGroup, part);
       const Shorts fifths = shift_lanes(gather_quads(bytes + 16, 0, part),
@@ -140,31 +151,39 @@ using Q5_K = OffsetKQuant<5>;
 
 // Weight = d * scale * (code - 32), with an int8 scale for every 16. That product fits as it is.
 struct Q6_K : Quantized {
-  static constexpr int kBlockWeights = kChunk, kBlockBytes = 210, kCodeBits = 8;
-  static constexpr bool kGrouped = false;
+  static constexpr int kBlockWeights = kChunk, kBlockBytes = 210;
+  static constexpr int kBits = 6, kCodeBits = 8, kSpan = 16;
+  static constexpr bool kGrouped = false, kOffsets = true;
 
   // The codes from `at` on, within a half of the chunk. read(offset, distance to the second half's
   // bytes, stride for load_groups) supplies the bytes.
-  template <class Read> static INLINE Shorts codes(int at, Read read) {
+  template <class Read> static INLINE Shorts read_codes(int at, Read read) {
     const int run = at / 32;
     const Shorts nibbles = read(at % 64, 64, 32) >> run / 2 * 4;
     const Shorts tops = shift_lanes(read(128 + at % 32, 32, 0),
                                     [run](int lane) { return 2 * (run + lane / 8) - 4; });
     return (nibbles & 0x0f0f) | (tops & 0x3030);
   }
-  static INLINE Shorts centred(const uint8_t* bytes, int at) {
+  static INLINE Shorts codes(const uint8_t* bytes, int at) {
     auto read = [=](int from, int second, int stride) {
       return load_groups(bytes + from + at / 128 * second, stride);
     };
-    return (Shorts)((Bytes)codes(at % 128, read) - 32);
+    return read_codes(at % 128, read);
   }
-  static INLINE Floats8 scales(const uint8_t* bytes, int half) {
+  static INLINE Shorts centred(const uint8_t* bytes, int at) {
+    return (Shorts)((Bytes)codes(bytes, at) - 32);
+  }
+  static INLINE Floats8 steps(const uint8_t* bytes, int half) {
     return to_floats8(widen_bytes(bytes + 192 + 8 * half));
+  }
+  static INLINE Scales scales(const uint8_t* bytes, int half) {
+    const Floats8 units = steps(bytes, half) * repeat_half(bytes + 208);
+    return {units, units * 32};
   }
 
   struct Scaling { Floats8 steps[2]; float unit; };
   static INLINE Scaling scaling(const uint8_t* bytes) {
-    auto of_half = [=](int half) { return paired_shorts(scales(bytes, half) * 128); };
+    auto of_half = [=](int half) { return paired_shorts(steps(bytes, half) * 128); };
     return {{of_half(0), of_half(1)}, repeat_half(bytes + 208)[0]};
   }
   template <class Emit>
@@ -179,8 +198,7 @@ struct Q6_K : Quantized {
     UNROLL for (int at = 0; at < kChunk; at += kBytes) store(all + at, centred(bytes, at));
     const float d = repeat_half(bytes + 208)[0];
     auto read = [&](int at) {
-      const Ints wide = __builtin_convertvector(load<NarrowBytes>(all + at), Ints);
-      return to_floats(wide) * (d * int8_t(bytes[192 + at / 16]));
+      return to_floats(load_bytes(all + at)) * (d * int8_t(bytes[192 + at / 16]));
     };
     round_to_bytes(read, out);
   }
@@ -201,8 +219,8 @@ struct Q6_K : Quantized {
   };
   static INLINE void dot(const uint8_t* bytes, const Row& x, RowSum& sum) {
     const Floats8 d = repeat_half(bytes + 208);
-    sum.offsets = sum.offsets + d * (scales(bytes, 0) * load<Floats8>(x.sums) +
-                                     scales(bytes, 1) * load<Floats8>(x.sums + 8));
+    sum.offsets = sum.offsets + d * (steps(bytes, 0) * load<Floats8>(x.sums) +
+                                     steps(bytes, 1) * load<Floats8>(x.sums + 8));
     ChunkSum chunk;
     UNROLL for (int at = 0; at < 128; at += kBytes) {
       GroupSum groups;
@@ -211,7 +229,7 @@ struct Q6_K : Quantized {
           return interleave(load_groups(bytes + from, stride),
                             load_groups(bytes + from + second, stride), piece);
         };
-        groups.add(codes(at, read), x, 2 * at + piece * kBytes);
+        groups.add(read_codes(at, read), x, 2 * at + piece * kBytes);
       }
       auto group = [at](int lane) { return (at / 16 + lane / 4 + lane / 2 % 2 * 8) * 0x01010101; };
       chunk.add(groups, (Ints)(pick_bytes(bytes + 192, (Ints)by_lane(group)) >> 8));

@@ -1,22 +1,19 @@
 // Matmul in integers, straight from the weights as the file stores them.
 //
 // Along the depth, both sides are cut into chunks of 256.
-// One input row is multiplied by the stored codes. More rows share a decoding: a tile of weight
-// rows is decoded to the cache and meets every panel of input rows there.
+// One input row is multiplied by the stored codes. More rows share a decoding, in the way of
+// tile_matmul.h or of strip_matmul.h.
 #pragma once
 
 #include <new>
 
-#include "byte_tiles.h"
 #include "coded.h"
 #include "kquants.h"
-#include "short_tiles.h"
+#include "operands.h"
 
 namespace la_jax {
 namespace {
 
-// Weight rows decoded at once, kSlabChunks of each: 384 KB, for the second cache.
-constexpr int kBlockOutputs = 768 / kSlabChunks;
 constexpr int64_t kFewRows = 32;
 constexpr int kPrefetchBytes = 2048;
 constexpr char kWrongSize[] = "the weights' size does not match their shape";
@@ -44,114 +41,19 @@ void multiply_row(const Band& m, const typename Format::Row* x, int64_t from, in
   }
 }
 
-constexpr int kTiles = kBlockOutputs / kTileOutputs;
-
-// The depth, cut into slabs of about equal length.
-struct Slabs {
-  explicit Slabs(int64_t depth)
-      : chunks(ceil_div(depth, kChunk)), length(ceil_div(chunks, ceil_div(chunks, kSlabChunks))) {}
-  int64_t chunks, length;
-};
-
-// Room for a thread's decoded weights, in either arithmetic.
-thread_local ShortTiles::TileChunk decoded_tiles[kTiles][kSlabChunks];
-
-// A band of inputs, rounded into panels, on its way past the weights.
-template <class Tiles, class Format> struct Tiled {
-  using TileChunk = typename Tiles::TileChunk;
-  using PanelChunk = typename Tiles::PanelChunk;
-  static constexpr int kTileFetches = kTileOutputs * kDecodingFetches;
-  static_assert(sizeof(TileChunk) <= sizeof decoded_tiles[0][0]);
-
-  // One tile and one panel, over the slab that starts at chunk `first`. The first panel decodes.
-  INLINE void multiply_slab(TileChunk* tile, int64_t output, int64_t first, int64_t row,
-                            Lookahead& ahead) const {
-    const int64_t depth = min(slabs.length * kChunk, m.depth - first * kChunk);
-    const int64_t chunks = ceil_div(depth, kChunk);
-    if (row == 0) {
-      fill_tile<Tiles, Format>(m, output, first, chunks, ahead, tile);
-      ahead.address += chunks * kTileFetches * ahead.stride;
-    }
-    const PanelChunk* panel = panel_of(row) + first;
-    apply_tile<Tiles>(m, tile, panel, depth, row, output, m.outputs, first > 0, ahead);
-    ahead.address += chunks * Tiles::kFetches * ahead.stride;
-  }
-  const PanelChunk* panel_of(int64_t row) const { return panels + row / kPanelRows * slabs.chunks; }
-
-  // With many rows, arithmetic is the limit: kBlockOutputs weight rows stay decoded for all of
-  // them. Each panel fetches the next.
-  void multiply_many(int64_t from) const {
-    TileChunk* const tiles = reinterpret_cast<TileChunk*>(decoded_tiles);
-    const int64_t tile_count = min<int64_t>(kTiles, ceil_div(m.outputs - from, kTileOutputs));
-    for (int64_t first = 0; first < slabs.chunks; first += slabs.length) {
-      for (int64_t row = 0; row < m.rows; row += kPanelRows) {
-        Lookahead ahead = {uintptr_t(panel_of(row) + first) + slabs.chunks * sizeof(PanelChunk),
-                           ceil_div(sizeof(PanelChunk), kTiles * Tiles::kFetches)};
-        for (int64_t t = 0; t < tile_count; t++) {
-          multiply_slab(tiles + t * slabs.length, from + t * kTileOutputs, first, row, ahead);
-        }
-      }
-    }
-  }
-
-  // With few rows, memory is the limit: go through it in order, fetching the next tile meanwhile.
-  void multiply_few(int64_t from, int64_t to) const {
-    const Weights<Format> weights(m.weights, m.depth);
-    const int64_t fetches = kTileFetches + ceil_div(m.rows, kPanelRows) * Tiles::kFetches;
-    for (int64_t output = from; output < to; output += kTileOutputs) {
-      Lookahead ahead = {uintptr_t(weights.bytes) + (output + kTileOutputs) * weights.row_bytes,
-                         ceil_div(kTileOutputs * weights.kChunkBytes, fetches)};
-      for (int64_t first = 0; first < slabs.chunks; first += slabs.length) {
-        for (int64_t row = 0; row < m.rows; row += kPanelRows) {
-          multiply_slab(reinterpret_cast<TileChunk*>(decoded_tiles), output, first, row, ahead);
-        }
-      }
-    }
-  }
-
-  const Band& m;
-  const Slabs slabs;
-  const PanelChunk* panels;
-};
-
-// Calls work(from, to) for runs of outputs. Each run starts with nothing fetched, so the first ones
-// are long; the last ones are short, so that the threads finish together.
-template <class Work> void each_run(int64_t outputs, const Threads& threads, Work work) {
-  const int64_t runs = 6 * threads.count, tiles = ceil_div(outputs, kTileOutputs);
+// Calls work(from, to) for runs of whole tiles of outputs. Each run starts with nothing fetched, so
+// the first ones are long; the last ones are short, so that the threads finish together.
+template <class Work>
+void each_run(int64_t outputs, int64_t tile, const Threads& threads, Work work) {
+  const int64_t runs = 6 * threads.count, tiles = ceil_div(outputs, tile);
   auto start = [=](int64_t run) {
     const double left = double(runs - run) / runs;
-    return min(outputs, (tiles - int64_t(tiles * left * left * left)) * kTileOutputs);
+    return min(outputs, (tiles - int64_t(tiles * left * left * left)) * tile);
   };
   parallel_for(threads, runs, [&](int64_t run) { work(start(run), start(run + 1)); });
 }
 
-thread_local Scratch rounded_inputs;
-
-// Null if there is no memory for them.
-template <class Tiles, class Format>
-const typename Tiles::PanelChunk* rounded_panels(const Band& m, const Threads& threads) {
-  const int64_t count = ceil_div(m.rows, kPanelRows), chunks = ceil_div(m.depth, kChunk);
-  auto* panels = rounded_inputs.get<typename Tiles::PanelChunk>(count * chunks);
-  if (!panels) return nullptr;
-  parallel_for(threads, count,
-               [&](int64_t p) { fill_panel<Tiles, Format>(m, p, chunks, panels + p * chunks); });
-  return panels;
-}
-
-template <class Tiles, class Format>
-const char* multiply_rows(const Band& m, const Threads& threads) {
-  const Tiled<Tiles, Format> tiled = {m, Slabs(m.depth), rounded_panels<Tiles, Format>(m, threads)};
-  if (!tiled.panels) return "out of memory";
-  if (m.rows <= kFewRows) {
-    each_run(m.outputs, threads, [&](int64_t from, int64_t to) { tiled.multiply_few(from, to); });
-  } else {
-    parallel_for(threads, ceil_div(m.outputs, kBlockOutputs),
-                 [&](int64_t block) { tiled.multiply_many(block * kBlockOutputs); });
-  }
-  return nullptr;
-}
-
-template <class Format> const char* multiply(const Band& m, const Threads& threads) {
+template <class Way, class Format> const char* multiply(const Band& m, const Threads& threads) {
   if (!Weights<Format>::fill(m.weight_bytes, m.outputs, m.depth)) return kWrongSize;
   if (m.rows == 0) return nullptr;
   const int64_t chunks = ceil_div(m.depth, kChunk);
@@ -163,20 +65,13 @@ template <class Format> const char* multiply(const Band& m, const Threads& threa
     const Inputs inputs(m.x, m.depth);
     uint8_t spare[Inputs::kChunkBytes];
     for (int64_t c = 0; c < chunks; c++) new (x + c) Row(inputs.chunk(m.places[0], c, spare));
-    each_run(m.outputs, threads,
+    each_run(m.outputs, kTileOutputs, threads,
              [&](int64_t from, int64_t to) { multiply_row<Format>(m, x, from, to); });
     return nullptr;
   }
-  constexpr bool kOffsets = Format::kCodeBits < 8;
-  if constexpr (Format::kCodeBits <= kWidestCode) {
-    // Rounding the weights anew takes more than a few rows to pay for.
-    if (m.bits <= 8 && (Format::kGrouped || m.rows > kFewRows)) {
-      return multiply_rows<ByteTiles<kOffsets>, Format>(m, threads);
-    }
-  } else if constexpr (Format::kGrouped) {  // and with quartets it never pays
-    if (m.bits <= 8) return multiply_rows<QuartetTiles<kOffsets>, Format>(m, threads);
-  }
-  return multiply_rows<ShortTiles, Format>(m, threads);
+  // Rounding the weights anew takes more than a few rows to pay for.
+  const bool in_bytes = m.bits <= 8 && (Format::kGrouped || m.rows > kFewRows);
+  return Way::template multiply<Format>(m, in_bytes, threads);
 }
 
 // Calls f with the format that has this id in formats.py. False if there is none.
@@ -223,9 +118,9 @@ template <class Multiply> const char* in_bands(const Matmul& whole, Multiply mul
   return error;
 }
 
-const char* matmul(const Matmul& whole, const Threads& threads) {
+template <class Way> const char* matmul(const Matmul& whole, const Threads& threads) {
   return in_bands(whole, [&](auto format, const Band& m) {
-    return multiply<decltype(format)>(m, threads);
+    return multiply<Way, decltype(format)>(m, threads);
   });
 }
 

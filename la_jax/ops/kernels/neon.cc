@@ -23,6 +23,9 @@ INLINE Shorts repeat_piece(const void* p) { return (Shorts)(load<int32_t>(p) + I
 INLINE Shorts pick_bytes(const void* sixteen, Ints picks) {
   return (Shorts)vqtbl1q_u8(load<uint8x16_t>(sixteen), (uint8x16_t)picks);
 }
+typedef int8_t Bytes4 __attribute__((vector_size(4)));
+INLINE Ints load_bytes(const void* p) { return __builtin_convertvector(load<Bytes4>(p), Ints); }
+INLINE void store_bytes(void* to, Ints v) { store(to, __builtin_convertvector(v, Bytes4)); }
 INLINE Ints widen_shorts(const void* p) { return (Ints)vmovl_u16(load<uint16x4_t>(p)); }
 INLINE Floats widen_halves(const void* p) { return (Floats)vcvt_f32_f16(load<float16x4_t>(p)); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)vcvtnq_s32_f32((float32x4_t)v); }
@@ -49,14 +52,11 @@ INLINE ByteSum add_byte_products(ByteSum sum, Shorts codes, Shorts bytes) {
 }
 INLINE Ints scale_byte_sum(ByteSum sum, Ints paired) { return sum * (paired >> 16); }
 
-constexpr int kWidestCode = 8, kByteShift = 128;
+constexpr int kByteShift = 128;
 constexpr bool kShortsBeatFloats = false;
-typedef Ints QuadSum;
-INLINE QuadSum begin_quads(Ints start) { return start; }
-INLINE QuadSum add_quads(QuadSum sum, Shorts codes, Shorts bytes) {
+INLINE Ints add_quads(Ints sum, Shorts codes, Shorts bytes) {
   return add_byte_products(sum, codes, bytes);
 }
-INLINE Ints end_quads(QuadSum sum, Ints) { return sum; }
 INLINE Shorts gather_quads(const uint8_t* p, int stride, int part) {
   auto of = [=](int run) { return load<uint32x4_t>(p + part / 4 * 16 + run * stride); };
   auto two = [&](int run) {
@@ -175,9 +175,9 @@ INLINE Floats sum_to_floats(Sum sum) {
 
 #include "attention_gradients.h"
 #include "integer_attention.h"
-#include "matmul.h"
+#include "tile_matmul.h"
 #include "transposed_matmul.h"
 
 const la_jax::Kernels la_jax::kNeon = {
-    "neon", matmul, attention, matmul_transposed, attention_gradients};
+    "neon", matmul<InTiles>, attention<InBytes>, matmul_transposed, attention_gradients};
 #endif

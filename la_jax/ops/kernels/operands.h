@@ -37,5 +37,17 @@ template <int kBlockWeights, int kBlockBytes> struct Chunked {
 template <class Format> using Weights = Chunked<Format::kBlockWeights, Format::kBlockBytes>;
 using Inputs = Chunked<1, sizeof(float)>;
 
+thread_local Scratch rounded_inputs;
+
+// Bytes to pull into the cache, a little at a time, while weights are decoded and multiplied.
+constexpr int kDecodingFetches = 3;  // for each chunk of a row
+struct Lookahead {
+  INLINE void fetch(int times = 1) {
+    UNROLL for (int i = 0; i < times; i++) prefetch<kSecondCache>(address += stride);
+  }
+  uintptr_t address;
+  int64_t stride;
+};
+
 }  // namespace
 }  // namespace la_jax

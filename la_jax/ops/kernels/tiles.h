@@ -15,16 +15,6 @@ constexpr int kPanelRows = kLanes * kTileVectors;
 
 typedef Floats Results[kTileVectors][kTileOutputs];
 
-// Bytes to pull into the cache, a little at a time, while a tile is decoded and multiplied.
-constexpr int kDecodingFetches = 3;  // for each chunk of a row
-struct Lookahead {
-  INLINE void fetch(int times = 1) {
-    UNROLL for (int i = 0; i < times; i++) prefetch<kSecondCache>(address += stride);
-  }
-  uintptr_t address;
-  int64_t stride;
-};
-
 template <class Tiles, class Format>
 void fill_panel(const Band& m, int64_t panel, int64_t chunks, typename Tiles::PanelChunk* out) {
   const Inputs inputs(m.x, m.depth);
@@ -35,6 +25,17 @@ void fill_panel(const Band& m, int64_t panel, int64_t chunks, typename Tiles::Pa
       Tiles::template fill_panel<Format>(inputs.chunk(row, c, spare), r, out[c]);
     }
   }
+}
+
+// Null if there is no memory for them.
+template <class Tiles, class Format>
+const typename Tiles::PanelChunk* rounded_panels(const Band& m, const Threads& threads) {
+  const int64_t count = ceil_div(m.rows, kPanelRows), chunks = ceil_div(m.depth, kChunk);
+  auto* panels = rounded_inputs.get<typename Tiles::PanelChunk>(count * chunks);
+  if (!panels) return nullptr;
+  parallel_for(threads, count,
+               [&](int64_t p) { fill_panel<Tiles, Format>(m, p, chunks, panels + p * chunks); });
+  return panels;
 }
 
 template <class Tiles, class Format>

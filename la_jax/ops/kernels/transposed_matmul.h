@@ -4,6 +4,7 @@
 #pragma once
 
 #include "matmul.h"
+#include "short_tiles.h"
 
 namespace la_jax {
 namespace {
