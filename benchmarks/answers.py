@@ -56,7 +56,8 @@ class Script(NamedTuple):
 def scripted(locator: Locator, scripts: Sequence[Script]) -> AbstractContextManager[Any]:
     """In blocks and in single tokens."""
     room = max(len(script.answer) for script in scripts) + 2 * BLOCK
-    blocks = np.array([_blocks(script, room, locator.config.tokens) for script in scripts])
+    ids = locator.config.tokens
+    blocks = np.array([_blocks(script, room, ids) for script in scripts])
     marks = np.array([[*query_ids(locator.tokenizer, s.query)[-_TAIL:], s.budget] for s in scripts])
     real = steps.predict
 
@@ -66,7 +67,9 @@ def scripted(locator: Locator, scripts: Sequence[Script]) -> AbstractContextMana
         mark = jnp.append(tail, state.limit - state.prompt_length)
         own = jnp.asarray(blocks)[(marks == mark).all(axis=1).argmax()]
         tokens = own[known - state.prompt_length, is_block * (jnp.arange(len(known)) % BLOCK)]
-        return 1e-6 * logits + 30 * jax.nn.one_hot(tokens, logits.shape[1])
+        # No coordinate is a runner-up, or the official rules would read any block as a box.
+        others = 1e-6 * logits - rules.is_coordinate(jnp.arange(logits.shape[1]), ids)
+        return others + 30 * jax.nn.one_hot(tokens, logits.shape[1])
 
     return mock.patch.object(steps, "predict", predict)
 

@@ -15,8 +15,7 @@ SIZES = ("640x480", "1280x720", "1920x1080")
 def time_sizes(
     checkout: Path, model: Path, precision: str, image: Path, sizes: list[str], threads: int
 ) -> dict[str, float]:
-    """Seconds for each size, in a process of its own. They include compiling or loading its two
-    programs, as for a user's first image."""
+    """Seconds for each size, in a process of its own, after a run that compiles."""
     from benchmarks.process import measure
 
     arguments = model.resolve(), precision, image.resolve(), *sizes
@@ -33,9 +32,9 @@ def _main(checkout: str, threads: str, model: str, precision: str, path: str, *s
 
     locator = Locator.load(model, precision=precision, device="cpu")  # type: ignore[arg-type]
     image, seconds = Image.open(path), {}
-    locator.encode(image.resize((56, 56)))  # maps the weights in
     for size in sizes:
         width, height = map(int, size.split("x"))
+        locator.encode(image.resize((width, height)))
         began = time.perf_counter()
         locator.encode(image.resize((width, height)))
         seconds[size] = time.perf_counter() - began

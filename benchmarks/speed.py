@@ -140,10 +140,11 @@ def time_photographs(
             return {}
         return photographs.time_sizes(checkout, job.model, precision, job.image, sizes, job.threads)
 
-    older = {f"baseline {size}": seconds for size, seconds in of(baseline, "tuned").items()}
-    return {
-        precision: of(Path(__file__).parent.parent, precision) | older for precision in PRECISIONS
-    }
+    def both(precision: Precision) -> dict[str, float]:
+        older = {f"baseline {size}": seconds for size, seconds in of(baseline, precision).items()}
+        return of(Path(__file__).parent.parent, precision) | older
+
+    return {precision: both(precision) for precision in PRECISIONS}
 
 
 def ask(job: Job, locator: Locator, mode: str) -> Result:

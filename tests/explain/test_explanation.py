@@ -68,8 +68,8 @@ def test_a_fallback_says_where_and_why(explanation):
     assert (step.kind, step.text) == ("block", "<box><400><750>")
     assert step.fallback.startswith("x2 is in doubt between <800> 5")
     assert "<750> 4" in str(step)
-    later = explanation.steps[number + 1 : number + 5]
-    assert [step.kind for step in later] == ["token", "token", "token", "block"]
+    later = explanation.steps[number + 1 : number + 4]
+    assert [step.kind for step in later] == ["token", "token", "block"]
     (doubted,) = explanation.step(number)["row 3"].distributions()
     assert doubted.argmax() == 800 and 0.5 < doubted.max() < 0.6
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.answers import scripted
+from benchmarks.answers import Script, script_of_boxes, scripted
 from benchmarks.compilations import counting_compilations
 from la_jax import LaJaxError, demo, prompts
 from la_jax.evaluation import evaluate, read_dataset
@@ -87,7 +87,7 @@ def test_verified_drafts_absent_classes_from_the_question(tuned_locator):
     query = prompts.detect(
         ["red square", "blue square", "green circle", "red circle", "blue triangle", "green square"]
     )
-    with scripted(tuned_locator, [query], {"green circle": 2}):
+    with scripted(tuned_locator, [script_of_boxes(tuned_locator, query, {"green circle": 2})]):
         slow, hybrid, verified = (
             tuned_locator.ask("demo", query, mode=mode) for mode in ("slow", "hybrid", "verified")
         )
@@ -105,3 +105,25 @@ def test_a_wrong_draft_from_the_question_changes_no_token(exact_locator):
         assert explanation.result.token_ids == slow.token_ids
     logits = explanation.activations("language/logits", answer=True)["language/logits"]
     assert (logits.argmax(axis=1) == slow.token_ids).mean() > 0.7
+
+
+@lengthy
+def test_a_box_that_single_tokens_fill_is_closed_without_a_step(exact_locator):
+    query, ids = prompts.detect("red square"), exact_locator.config.tokens
+    answer = script_of_boxes(exact_locator, query, {"red square": 2}).answer
+    first, second = (at for at, token in enumerate(answer) if token == ids.box_end)
+    doubts = first - 2, second - 1  # at the third coordinate, and at the fourth
+    budgets = 64, first, first + 1
+    with scripted(exact_locator, [Script(query, answer, doubts, budget) for budget in budgets]):
+        official = exact_locator.ask("demo", query, guard=False, max_new_tokens=64)
+        explanation = exact_locator.explain("demo", query, max_new_tokens=64)
+        cut = [exact_locator.ask("demo", query, max_new_tokens=budget) for budget in budgets[1:]]
+        assert explanation.token(first).distributions().shape[0] == 1
+    assert explanation.result.token_ids == official.token_ids == answer
+    assert explanation.result.steps == official.steps - 2
+    singly = [step.text for step in explanation.steps if step.kind == "token"]
+    assert singly == ["<50>", "<70></box>", "<71></box>"]
+    assert [result.token_ids for result in cut] == [answer[:first], answer[: first + 1]]
+    assert (
+        explanation._replay.source(first).position == explanation._replay.prompt_length + first - 1
+    )
