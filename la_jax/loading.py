@@ -116,7 +116,7 @@ def place(checkpoint: Checkpoint, config: Config, device: jax.Device) -> Params:
         if path not in matrices:
             return jax.device_put(tensor.values(), device)
         if device.platform == "cpu":
-            return Packed.of(tensor, device, may_round=not path.startswith("language/"))
+            return Packed.of(tensor, device, may_round=path.startswith("vision/block_"))
         placed = _put(narrowed(tensor), forms[path], widened_type(config, path), device)
         jax.block_until_ready(placed)
         release(tensor.data)

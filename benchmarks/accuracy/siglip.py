@@ -45,7 +45,7 @@ class Siglip:
         self._models = {torch.bfloat16: narrow, torch.float32: wide}
         tower = getattr(wide, "vision_model", wide)  # it depends on transformers' version
         self._eps = wide.config.layer_norm_eps
-        self._embedding = _linear(tower.embeddings.patch_embedding)
+        self._embedding = _linear(tower.embeddings.patch_embedding, may_round=False)
         self._positions = _array(tower.embeddings.position_embedding.weight)
         self._blocks = list(map(_block, tower.encoder.layers))
         self._last_norm = _norm(tower.post_layernorm)
@@ -87,10 +87,10 @@ def _block(layer: Any) -> Params:
     }
 
 
-def _linear(*parts: Any) -> Params:
+def _linear(*parts: Any, may_round: bool = True) -> Params:
     weight = np.concatenate([_array(part.weight.flatten(1)) for part in parts])
     bias = np.concatenate([_array(part.bias) for part in parts])
-    return {"weight": pack(weight, Format.BF16, may_round=True), "bias": bias}
+    return {"weight": pack(weight, Format.BF16, may_round), "bias": bias}
 
 
 def _norm(norm: Any) -> Params:

@@ -29,7 +29,7 @@ class Packed:
     format: Format = struct.field(pytree_node=False)
     shape: tuple[int, int] = struct.field(pytree_node=False)
     skip: int = struct.field(pytree_node=False, default=0)
-    # Whether `int8` may round floats to 8 bits. The tower bears that, and the language model not.
+    # Whether `int8` may round floats to 8 bits. Only the tower's blocks bear that.
     may_round: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod

@@ -118,10 +118,10 @@ def test_a_box_that_single_tokens_fill_is_closed_without_a_step(exact_locator):
         official = exact_locator.ask("demo", query, guard=False, max_new_tokens=64)
         explanation = exact_locator.explain("demo", query, max_new_tokens=64)
         cut = [exact_locator.ask("demo", query, max_new_tokens=budget) for budget in budgets[1:]]
+        singly = [step.text for step in explanation.steps if step.kind == "token"]
         assert explanation.token(first).distributions().shape[0] == 1
     assert explanation.result.token_ids == official.token_ids == answer
     assert explanation.result.steps == official.steps - 2
-    singly = [step.text for step in explanation.steps if step.kind == "token"]
     assert singly == ["<50>", "<70></box>", "<71></box>"]
     assert [result.token_ids for result in cut] == [answer[:first], answer[: first + 1]]
     assert (

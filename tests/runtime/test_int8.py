@@ -42,13 +42,14 @@ def test_int8_is_near_tuned_and_says_what_it_is(int8_locator, tuned_locator):
     assert "int8" in int8_locator.backend and "int8" not in tuned_locator.backend
 
 
-def test_int8_keeps_the_language_models_floats_in_16_bits(int8_locator):
-    def rounds(tower, layer, *path):
-        weight = reduce(getitem, (tower, layer, *path, "weight"), int8_locator.params)
+def test_int8_rounds_floats_only_in_the_towers_blocks(int8_locator):
+    def rounds(*path):
+        weight = reduce(getitem, (*path, "weight"), int8_locator.params)
         x = np.random.default_rng(0).standard_normal((64, weight.shape[1]), np.float32)
         return not np.array_equal(matmul(x, weight, "int8"), matmul(x, weight, "native"))
 
     assert rounds("vision", "block_0", "fc0") and not rounds("language", "layer_0", "mlp", "up")
+    assert not rounds("vision", "patch_embed")  # whose error every block would magnify
 
 
 def test_int8_runs_as_tuned_where_there_are_no_kernels(monkeypatch, caplog, tuned_locator):

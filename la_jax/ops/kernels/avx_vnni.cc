@@ -9,7 +9,8 @@ namespace {
 
 // In assembly, which needs no flag that an older compiler would refuse. The tests emulate both.
 #ifndef DOT_PRODUCT
-#define DOT_PRODUCT(name, sum, a, b) asm("%{vex%} " #name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#define DOT_PRODUCT(name, sum, a, b) \
+  asm("%{vex%} " #name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #endif
 INLINE Ints add_products(Ints sum, Shorts a, Shorts b) {
   DOT_PRODUCT(vpdpwssd, sum, a, b);

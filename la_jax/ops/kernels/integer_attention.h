@@ -50,8 +50,8 @@ struct Side {
 
 typedef Ints Lanes[kFloatTileVectors];
 
-// An arithmetic multiplies `Lanes`, which differ by lane and have no sign, by a `Side`, which is the
-// same in all lanes. Lanes have kPack numbers in 32 bits, and signed ones are first raised by kZero.
+// An arithmetic multiplies `Lanes`, which differ by lane and have no sign, by a `Side`, which is
+// the same in all. Lanes have kPack numbers in 32 bits, and signed ones are first raised by kZero.
 // These are the parts of one whose sides are packed like its lanes.
 template <class In> struct PlainSides {
   using OfLanes = In;

@@ -15,7 +15,7 @@ namespace {
 constexpr int kWide = 2, kRunRows = 4;  // a tile of registers: with its operands, all 16
 template <class Vector> using Wide = Vector[kWide];
 
-// Bytes for as many steps as an int16 holds. A step's first two have one scale, its last two another.
+// Bytes for as many steps as an int16 holds. Each half of a step has its own scale.
 template <int kCodeBits> struct ScaledRun {
   static constexpr int kSteps = kCodeBits <= 4 ? 8 : kCodeBits == 5 ? 4 : 2, kLength = 4 * kSteps;
   static constexpr float kReach = 126.4f;  // leaves room for rounding
@@ -40,7 +40,7 @@ template <class Run> INLINE float round_runs(const Floats* x, int count, Run* ou
       reach = 0.5f * (shared(reach, plus) + magnitude(shared(x[0], plus)));
     } else {
       UNROLL for (int i = 1; i < Run::kSteps / 2; i++) reach = max(reach, magnitude(x[i]));
-      reach = shared(reach, max<Floats>);
+      reach = shared(reach, [](Floats a, Floats b) { return max(a, b); });
     }
     const Ints scales = round_to_ints(reach * (1 / Run::kReach) + 0.501f);
     const Floats gain = 1 / to_floats(scales);
@@ -56,14 +56,16 @@ template <class Run> INLINE float round_runs(const Floats* x, int count, Run* ou
   return total(sum);
 }
 
-// Adds the products of each step's `codes`, which differ by lane, with the run of each row, run_of(row).
+// Adds the products of each step's `codes`, which differ by lane, with each row's run_of(row).
 template <int kRows, class RunOf>
 INLINE void add_run(const Wide<Ints>* codes, RunOf run_of, bool is_first, Wide<Ints>* sums) {
   constexpr int kSteps = std::remove_reference_t<decltype(*run_of(0))>::kSteps;
   // In assembly, or GCC hoists the products and spills the sums.
   auto add = [](Shorts& sum, Ints codes, Ints bytes) {
     Shorts pairs;
-    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sum), "=x"(pairs) : "x"(codes), "x"(bytes));
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+        : "+x"(sum), "=x"(pairs)
+        : "x"(codes), "x"(bytes));
   };
   Wide<Shorts> shorts[kRows];
   auto step = [&](int r, int step) __attribute__((always_inline)) {
@@ -76,7 +78,8 @@ INLINE void add_run(const Wide<Ints>* codes, RunOf run_of, bool is_first, Wide<I
   auto widen = [&](int r) __attribute__((always_inline)) {
     const Shorts scales = (Shorts)(run_of(r)->scales + Ints{});
     UNROLL for (int v = 0; v < kWide; v++) {
-      sums[r][v] = is_first ? products(shorts[r][v], scales) : add_products(sums[r][v], shorts[r][v], scales);
+      sums[r][v] = is_first ? products(shorts[r][v], scales)
+                            : add_products(sums[r][v], shorts[r][v], scales);
     }
   };
   if constexpr (kSteps == 8) {  // the whole of a group, so the int16 sums can have the registers

@@ -4,8 +4,9 @@
 
 #include <atomic>
 
+#include "byte_strips.h"
 #include "matmul.h"
-#include "strips.h"
+#include "short_strips.h"
 
 namespace la_jax {
 namespace {
