@@ -167,6 +167,11 @@ class Dataset:
         """Whether the samples are exchanges, to be trained on as they are written."""
         return any(sample.exchange for sample in self.samples[:1])
 
+    def in_words(self, label: str) -> str:
+        """As the model is asked for it. LVIS's names are identifiers, such as alarm_clock."""
+        words = label.replace("_", " ")
+        return words if self.layout == "lvis" and words.strip() else label
+
     def with_further_images(self) -> Self:
         """A dataset with a sample for every image that this one shows."""
         return replace(self, samples=tuple(each for s in self.samples for each in s.each_image()))

@@ -125,8 +125,7 @@ def questions(
     if sample.task in ("detect", "phrases"):
         step = settings.classes_per_query or len(labels)
         groups = [labels[start : start + step] for start in range(0, len(labels), step)]
-        is_lvis = dataset.layout == "lvis"  # its names are identifiers, such as alarm_clock
-        queries = (prompts.detect(n.replace("_", " ") if is_lvis else n for n in g) for g in groups)
+        queries = (prompts.detect(map(dataset.in_words, group)) for group in groups)
         return [
             SampleQuestion(replace(query, asks_again=not paper), group)
             for query, group in zip(queries, groups, strict=True)

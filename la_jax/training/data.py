@@ -224,7 +224,7 @@ def showable(dataset: Dataset, sample: Sample, size: tuple[int, int]) -> list[Sh
             if sample.task == "phrases" and label and targets and category_set(label).text in prompt
         ]
     labels = _choices(dataset, sample)[0] if sample.task == "detect" else []
-    spelled = (label.replace("_", " ") if dataset.layout == "lvis" else label for label in labels)
+    spelled = map(dataset.in_words, labels)
     boxes = (_places(_targets(sample, label), size, pointing=False) for label in labels)
     return [Showable(name, [*found]) for name, found in zip(spelled, boxes, strict=True) if found]
 

@@ -29,6 +29,7 @@ MASKS = {"cat": [{"size": [2, 3], "counts": "123"}, {"size": [2, 3], "counts": [
 SETS = [
     COCO,
     LVIS,
+    LVIS | {"categories": [{"id": 1, "name": "_"}]},
     MDETR,
     [{"filename": "1.png", "grounding": {"regions": [{"phrase": "cat", "bbox": [BOX]}]}}],
     [{"filename": "1", "detection": {"instances": [{"category": "a", "label": 0, "bbox": BOX}]}}],
