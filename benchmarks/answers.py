@@ -8,7 +8,6 @@ A log has a line of JSON for each answer of the real model, with its `answer`, `
 """
 
 import json
-import resource
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -125,7 +124,7 @@ def replay(locator: Locator, scene: Scene, log: Path) -> list[list[str]]:
             if not guard and taken != [each["steps"] for each in logged]:
                 raise SystemExit("The log's steps were not taken: use the real vocabulary.")
             title = f"{len(logged)} logged answers" + ", with no guard" * (not guard)
-            rows.append([title, "hybrid", f"{seconds:.1f}", str(sum(taken)), ""])
+            rows.append([title, "hybrid", f"{seconds:.1f}", str(sum(taken))])
     return rows
 
 
@@ -147,15 +146,14 @@ def main() -> None:
             seconds = least_seconds(job, tries=count)
         if result.token_ids != [token for script in scripts for token in script.answer]:
             raise SystemExit(f"{title} in {mode} did not give the scripted answer.")
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        rows.append([title, mode, f"{seconds:.1f}", str(result.steps), f"{peak / 1e9:.2f}"])
+        rows.append([title, mode, f"{seconds:.1f}", str(result.steps)])
 
     for mode in "hybrid", "verified":
         run("80 classes in groups of 10", COCO, 10, PRESENT, mode)
     run("80 classes in one question", COCO, 80, PRESENT, "hybrid")
     run("100 boxes of one class", ["cat"], 1, {"cat": 100}, "hybrid")
     rows += replay(locator, locator.encode(image), args.log) if args.log else []
-    print_table(["Warm job", "Mode", "Seconds", "Steps", "Peak memory so far, GB"], rows)
+    print_table(["Warm job", "Mode", "Seconds", "Steps"], rows)
 
 
 if __name__ == "__main__":

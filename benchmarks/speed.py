@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import limits, llama_bench, photographs, seeded, speed_report
+from benchmarks.answers import COCO
 from benchmarks.peer import run_peer
 from benchmarks.process import Measured, measure
 from la_jax import Locator, Result, prompts
@@ -36,6 +37,7 @@ from la_jax.runtime.settings import limit_threads
 
 PRECISIONS: tuple[Precision, ...] = ("tuned", "int8")
 QUERY = prompts.detect(seeded.CLASSES)
+STANDARD: list[object] = ["--prompt", QUERY]
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,10 @@ class Job:
     llama_bench: Path | None
     scratch: Path
 
-    def command(self, program: list[object], mode: str, image: Path) -> list[object]:
+    def command(self, program: list[object], asking: list[object], image: Path) -> list[object]:
         """The two programs take the same flags."""
-        inputs = ["--model", self.model, "--input", image, "--prompt", QUERY]
-        return [*program, *inputs, "--mode", mode, "--threads", self.threads]
+        inputs = ["--model", self.model, "--input", image, *asking]
+        return [*program, *inputs, "--mode", "hybrid", "--threads", self.threads]
 
 
 def main() -> None:
@@ -92,6 +94,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as own:
                 job = Job(model, args.image, args.threads, budgets, peer, ik, Path(own))
                 found = time_job(job, args.runs)
+                found["tuned"] |= peaks_with_many_classes(job)
             for precision, seconds in time_photographs(job, args.sizes, args.baseline).items():
                 figures[f"{model.stem}, {precision}"] = found[precision] | seconds
     speed_report.print_report(figures, args.sizes)
@@ -130,6 +133,16 @@ def time_job(job: Job, runs: int) -> dict[Precision, dict[str, float]]:
             for name, value in (figures | theirs).items():
                 samples[precision][name].append(value)
     return {p: {name: median(each) for name, each in samples[p].items()} for p in PRECISIONS}
+
+
+def peaks_with_many_classes(job: Job) -> dict[str, float]:
+    """We ask in groups, and our first run compiles. The peer has one question for all."""
+    ours = [run_command(job, "tuned", ["--classes", *COCO]) for _ in range(2)]
+    peaks = {"peak of many": ours[-1].peak_gb}
+    if job.peer:
+        theirs = job.command([job.peer, "detect"], ["--prompt", prompts.detect(COCO)], job.image)
+        peaks["peer peak of many"] = measure(theirs).peak_gb
+    return peaks
 
 
 def time_photographs(
@@ -182,9 +195,9 @@ def time_warm(job: Job, locator: Locator) -> dict[str, float]:
     }
 
 
-def run_command(job: Job, precision: Precision) -> Measured:
+def run_command(job: Job, precision: Precision, asking: list[object] = STANDARD) -> Measured:
     """The first for each precision finds no compiled programs."""
-    command = job.command([sys.executable, "-m", "la_jax.detect"], "hybrid", job.image)
+    command = job.command([sys.executable, "-m", "la_jax.detect"], asking, job.image)
     command += ["--device", "cpu", "--precision", precision]
     # JAX's own setting, so that only compiled programs are forgotten and not a kernel build.
     environment = os.environ | {
@@ -195,7 +208,7 @@ def run_command(job: Job, precision: Precision) -> Measured:
 
 
 def time_peer(job: Job, locator: Locator, answers: list[dict[str, Result]]) -> dict[str, float]:
-    run = run_peer(partial(job.command, [job.peer, "detect"], "hybrid"), job.image)
+    run = run_peer(partial(job.command, [job.peer, "detect"], STANDARD), job.image)
     for each in answers:
         check_same_boxes(locator, each["hybrid"], run.detections)
     seconds, peak, _ = run.whole

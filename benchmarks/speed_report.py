@@ -21,6 +21,7 @@ _ROWS = [
     ("of which beyond the warm job, s", "start-up", ""),
     ("whole process, cold cache, s", "cold", "peer process"),
     ("peak memory, GB", "peak", "peer peak"),
+    ("peak memory with 80 classes, GB", "peak of many", "peer peak of many"),
 ]
 _LIMITS = [
     ("float32 matmul, GFLOP/s", "float32", "{:.0f}"),
@@ -36,7 +37,7 @@ _LIMITS = [
 def print_report(figures: Figures, sizes: Sequence[str]) -> None:
     def cell(model: dict[str, float], ours: str, theirs: str) -> str:
         if theirs not in model:
-            return f"{model[ours]:.3g}"
+            return f"{model[ours]:.3g}" if ours in model else ""
         return f"{model[ours]:.3g} / {model[theirs]:.3g} ({model[theirs] / model[ours]:.2f}×)"
 
     models = figures.values()
