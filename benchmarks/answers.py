@@ -96,7 +96,8 @@ def script_of_boxes(locator: Locator, query: prompts.Query, boxes: Mapping[str, 
 def script_of_logged(locator: Locator, logged: Mapping[str, Any], budget: int) -> Script:
     """A log does not say where its blocks gave up, so its fallbacks share the further steps."""
     ids, label = locator.config.tokens, logged["answer"].removeprefix("<ref>").split("</ref>")[0]
-    answer = list(answer_ids(locator.tokenizer, logged["answer"], []))
+    text = logged["answer"].removesuffix("<|im_end|>")
+    answer = [*answer_ids(locator.tokenizer, text, []), ids.end]
     units = list(rules.units(answer, ids))
     boxes = [unit for unit in units if answer[unit.start] == ids.box_start]
     further, count = logged["steps"] - len(units), logged["fallbacks"]
@@ -133,7 +134,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path)
     args = parser.parse_args()
     locator, image, count = seeded.from_arguments(args)
-    rows = []
+    rows = replay(locator, locator.encode(image), args.log) if args.log else []
 
     def run(title: str, classes: list[str], size: int, boxes: Mapping[str, int], mode: str) -> None:
         def job() -> Result:
@@ -152,7 +153,6 @@ def main() -> None:
         run("80 classes in groups of 10", COCO, 10, PRESENT, mode)
     run("80 classes in one question", COCO, 80, PRESENT, "hybrid")
     run("100 boxes of one class", ["cat"], 1, {"cat": 100}, "hybrid")
-    rows += replay(locator, locator.encode(image), args.log) if args.log else []
     print_table(["Warm job", "Mode", "Seconds", "Steps"], rows)
 
 
